@@ -1,0 +1,3 @@
+from atlasfuse.cli import main
+
+main()

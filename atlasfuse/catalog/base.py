@@ -1,0 +1,99 @@
+"""How a method or later stage declares itself. Imports nothing heavy, because `--help` reads it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from atlasfuse.errors import UsageError
+
+MAX_RADIUS = 10  # voxels
+
+
+@dataclass(frozen=True)
+class Radius:
+    """Half the side of a box: `2` voxels, `2x2x1` voxels along the target's stored axes, or `3mm`."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\d+(x\d+){0,2}|\d*\.?\d+ ?mm", self.text):
+            raise ValueError(f"{self.text!r} is not a radius such as 2, 2x2x1 or 3mm")
+
+    def __str__(self) -> str:
+        return self.text
+
+    @classmethod
+    def parse(cls, value: object) -> Radius:
+        return cls("x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower())
+
+    def voxels(self, spacing: Sequence[float], stored_axes: Sequence[int]) -> tuple[int, ...]:
+        """Voxels along each axis that has this spacing and this place among the stored axes."""
+        if self.text.endswith("mm"):
+            # Not quite a half, so that rounding in a header cannot tip 2.5 voxels either way.
+            sizes = tuple(int(float(self.text[:-2]) / edge + 0.499) for edge in spacing)
+        else:
+            given = [int(part) for part in self.text.split("x")]
+            sizes = tuple((given * 3 if len(given) == 1 else [*given, 0])[axis] for axis in stored_axes)
+        if max(sizes) > MAX_RADIUS:
+            raise UsageError(f"a radius of {self} is {max(sizes)} voxels here; the limit is {MAX_RADIUS}.")
+        return sizes
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting: `patch_radius` in Python, `--patch-radius` in the shell."""
+
+    name: str
+    kind: Any  # int, float, bool, str, Radius, or a tuple of the allowed words
+    help: str
+    low: float = 0
+    high: float = math.inf
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def parse(self, value: Any) -> Any:
+        """The value as the stage takes it, from text or a Python value."""
+        try:
+            if isinstance(self.kind, tuple):
+                if str(value).lower() not in self.kind:
+                    raise ValueError(f"{value!r} is not one of {', '.join(self.kind)}")
+                return str(value).lower()
+            parsed = Radius.parse(value) if self.kind is Radius else self.kind(value)
+            if self.kind in (int, float) and not (math.isfinite(parsed) and self.low <= parsed <= self.high):
+                upper = f" and at most {self.high:g}" if math.isfinite(self.high) else ""
+                raise ValueError(f"{value} is not a number of at least {self.low:g}{upper}")
+        except ValueError as error:
+            raise UsageError(f"{self.flag}: {error}.") from None
+        return parsed
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One entry of the method table.
+
+    A method is `function(case, workers, **settings) -> LabelScores`; a later stage is
+    `function(scores, case, workers, **settings) -> LabelScores`.
+    """
+
+    name: str
+    summary: str
+    function: str  # "module:name", imported when it runs
+    images: Literal["none", "optional", "target", "all"]  # whose intensities it reads
+    defaults: Mapping[Option, Any] = field(default_factory=dict)
+    paper: Mapping[Option, Any] = field(default_factory=dict)  # what `--preset paper` changes
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # arguments that are not for users to set
+
+    def load(self) -> Callable[..., Any]:
+        module, name = self.function.split(":")
+        return getattr(importlib.import_module(module), name)
+
+
+PATCH_RADIUS = Option("patch_radius", Radius, "Half-width of the compared patches: 2, 2x2x1 or 3mm.")
+SEARCH_RADIUS = Option("search_radius", Radius, "How far from a voxel its matches are sought.")

@@ -1,0 +1,30 @@
+"""The command line. A command's module imports only click and the method table until it runs."""
+
+import importlib
+
+import click
+
+from atlasfuse import __version__
+
+COMMANDS = ("fuse", "refine", "evaluate", "register", "segment", "batch", "crossval", "convert", "demo")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+
+
+@click.group("atlasfuse", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="atlasfuse")
+def main() -> None:
+    """Multi-atlas segmentation of NIfTI, NRRD and DICOM volumes. Research software, not a medical device.
+
+    \b
+    Example:
+      atlasfuse demo try-it
+    """

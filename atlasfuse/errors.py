@@ -1,0 +1,36 @@
+"""The failures that users can mend, and the channel for everything else that they should hear."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# `log.warning` reaches the terminal and the provenance file; `log.info` only the terminal.
+log = logging.getLogger("atlasfuse")
+
+
+class AtlasfuseError(Exception):
+    """Names the file, what was found, what was expected and the remedy. Exit status 1."""
+
+
+class UsageError(AtlasfuseError):
+    """The options contradict each other or lack something. Exit status 2."""
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Yield a list that gathers the warnings logged inside the block."""
+    collector = _Collector()
+    log.addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        log.removeHandler(collector)

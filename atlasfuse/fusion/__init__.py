@@ -1,0 +1,1 @@
+"""Label fusion: weights, voting, shape averaging, STAPLE, joint fusion and the MRF."""

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real scans beside the checkout."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("needs the real scans in ../shared/data")
+    return SHARED / "data"
+
+
+@pytest.fixture(scope="session")
+def atlasfuse():
+    """Run the command line in a new process, and check its exit status."""
+
+    def run(*arguments, status=0, **keywords):
+        words = [sys.executable, "-m", "atlasfuse", *map(str, arguments)]
+        done = subprocess.run(words, capture_output=True, text=True, **keywords)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
