@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -163,6 +164,7 @@ class Source(Generic[T]):
     name: str  # what messages call it: the path, for a file
     grid: Grid
     read: Callable[[], T]
+    files: tuple[Path, ...] = ()  # all that `read` opens
 
 
 def in_memory(value: Any, name: str) -> Source[Any]:

@@ -78,8 +78,8 @@ class Option:
 class Stage:
     """One entry of the method table.
 
-    A method is `function(case, workers, **settings) -> LabelScores`; a later stage is
-    `function(scores, case, workers, **settings) -> LabelScores`.
+    A method is `function(case, **settings) -> LabelScores`; a later stage is
+    `function(scores, case, **settings) -> LabelScores`.
     """
 
     name: str
