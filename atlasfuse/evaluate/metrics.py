@@ -1,0 +1,119 @@
+"""Every metric of every structure, for one result against one truth."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasfuse.errors import UsageError
+from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE, METRICS
+from atlasfuse.evaluate.runs import NO_RUNS, count_components, paint, runs_box, structure_runs, voxel_count
+from atlasfuse.evaluate.surfaces import SurfaceMeter
+from atlasfuse.structures import Segmentation
+from atlasfuse.volume import Array, Grid, Volume, union_box
+from atlasfuse.workers import Workers
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One structure of one case. `values` has every key of METRICS, with NaN for what is undefined."""
+
+    label: int
+    name: str
+    values: dict[str, float]
+
+    @property
+    def status(self) -> str:
+        if self.values["truth_ml"]:
+            return "ok" if self.values["result_ml"] else "missed"
+        return "extra" if self.values["result_ml"] else "absent"
+
+
+def absent(label: int, name: str) -> Measurement:
+    """A structure that neither the result nor the truth has."""
+    zeros = dict.fromkeys(("result_ml", "truth_ml", "components", "truth_components"), 0)
+    return Measurement(label, name, dict.fromkeys(METRICS, math.nan) | zeros)
+
+
+def measure(
+    result: Segmentation,
+    truth: Segmentation,
+    *,
+    convention: str = "deepmind",
+    tolerance: float = DEFAULT_TOLERANCE,
+    workers: Workers | None = None,
+) -> list[Measurement]:
+    """Compare structures of equal label value, in ascending order. Distances and `tolerance` are in mm.
+
+    The two may be any crops and orientations of one lattice; each is background outside its own grid.
+    """
+    check_settings(convention, tolerance)
+    workers = workers or Workers(1)
+    grid = _slice_first(truth.grid.canonical())
+    flat = grid.shape[0] == 1 and result.grid.box_in(grid)[0] == slice(0, 1)
+    meter = SurfaceMeter(grid.affine[:3, :3], flat, convention, tolerance)
+    found, true = workers.map(lambda segmentation: structure_runs(segmentation, grid), (result, truth))
+    listed = [label for side in (result, truth) if side.named for label in side.structures]
+    names = {label: s.name for side in (result, truth) for label, s in side.structures.items()}
+
+    def one(label: int) -> Measurement:
+        name = names.get(label, "")
+        if label not in found and label not in true:
+            return absent(label, name)
+        return Measurement(
+            label, name, _compare(found.get(label, NO_RUNS), true.get(label, NO_RUNS), grid, meter)
+        )
+
+    return workers.map(one, sorted({*found, *true, *listed}))
+
+
+def measure_arrays(
+    result: Array,
+    truth: Array,
+    spacing: Sequence[float] = (1, 1, 1),
+    *,
+    convention: str = "deepmind",
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> dict[int, dict[str, float]]:
+    """The metrics of each label of two 3D label maps or masks. Axis 0 counts the slices.
+
+    >>> truth = np.zeros((9, 9, 9), bool); truth[2:6, 2:6, 2:6] = True
+    >>> metrics = measure_arrays(np.roll(truth, 1, 0), truth, (2.5, 1, 1))[1]
+    >>> metrics["dice"], metrics["hausdorff"]
+    (0.75, 2.5)
+    """
+    affine = np.diag([*spacing, 1.0])[[2, 1, 0, 3]]
+    grid = Grid(truth.shape, affine)
+    pair = [Segmentation(grid, (Volume(labels, grid),)) for labels in (result, truth)]
+    return {m.label: m.values for m in measure(*pair, convention=convention, tolerance=tolerance)}
+
+
+def check_settings(convention: str, tolerance: float) -> None:
+    if convention not in CONVENTIONS:
+        raise UsageError(f"there is no convention {convention!r}. Choose from {', '.join(CONVENTIONS)}.")
+    if not 0 <= tolerance <= 1000:
+        raise UsageError(f"--tolerance: {tolerance} is not a distance from 0 to 1000 mm.")
+
+
+def _slice_first(grid: Grid) -> Grid:
+    """A 2D image is one slice, whatever its plane."""
+    order = sorted(range(3), key=lambda axis: grid.shape[axis] > 1)
+    return Grid(tuple(grid.shape[axis] for axis in order), grid.affine[:, [*order, 3]])
+
+
+def _compare(result: Array, truth: Array, grid: Grid, meter: SurfaceMeter) -> dict[str, float]:
+    box = union_box(runs_box(runs) for runs in (result, truth) if len(runs))
+    masks = [paint(runs, tuple(slice(s.start - 1, s.stop + 1) for s in box)) for runs in (result, truth)]
+    found, true, common = voxel_count(result), voxel_count(truth), int(np.count_nonzero(masks[0] & masks[1]))
+    values = meter.measure(*masks) | {
+        "dice": 2 * common / (found + true),
+        "jaccard": common / (found + true - common),
+        "sensitivity": common / true if true else math.nan,
+        "precision": common / found if found else math.nan,
+        "result_ml": found * grid.voxel_ml,
+        "truth_ml": true * grid.voxel_ml,
+        "components": count_components(result),
+        "truth_components": count_components(truth),
+    }
+    return {name: values[name] for name in METRICS}
