@@ -1,0 +1,206 @@
+"""Outputs: checked before any work, and put in place whole or not at all."""
+
+import ctypes
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from atlasfuse.errors import AtlasfuseError
+from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension, is_clutter
+
+CONTENTS = ".atlasfuse-contents.json"  # what we put in a folder, and so may delete when we replace it
+_TEXT_EXTENSIONS = (".csv", ".json", ".html")
+
+
+def provenance_path(path: Path) -> Path:
+    """x.atlasfuse.json, beside x.nii.gz or the folder x."""
+    path = Path(os.path.abspath(path)) if path.name in ("", "..") else path
+    return path.with_name(path.name[: len(path.name) - len(extension(path))] + ".atlasfuse.json")
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], *, folders: Iterable[Path] = ()) -> None:
+    """Refuse outputs that cannot be written, that clash, or that would replace or join an input.
+
+    `inputs` are files, or folders that are read whole (masks, DICOM). `folders` are further outputs, which
+    `atomic_folder` will replace whole.
+    """
+    folders = list(folders)
+    paths = [*(path for path in outputs if path not in folders), *folders]
+    sources = {_identity(path): path for path in inputs if path.exists()}
+    seen: dict[Path, Path] = {}
+    for path in paths:
+        real = _real(path)
+        _check_writable(path)
+        if real in seen:
+            raise AtlasfuseError(f"{path} is given for two outputs. Give each its own name.")
+        seen[real] = path
+        if real.exists() and _identity(real) in sources:
+            raise AtlasfuseError(
+                f"the output {path} is the input {sources[_identity(real)]}. Choose another name."
+            )
+        if (
+            extension(path) in VOLUME_EXTENSIONS
+            and real.parent.exists()
+            and _identity(real.parent) in sources
+        ):
+            raise AtlasfuseError(
+                f"the output {path} lies in the input folder {sources[_identity(real.parent)]}, "
+                "and would become part of it. Write it elsewhere."
+            )
+    for path in paths:
+        if path in folders or (path / CONTENTS).exists():
+            real = _real(path)
+            for other in (*sources.values(), *(paths if path in folders else ())):
+                if real in _real(other).parents:
+                    raise AtlasfuseError(
+                        f"the output folder {path} is replaced whole, and {other} lies in it. Keep them apart."
+                    )
+    for folder in folders:
+        check_folder(folder)
+
+
+def check_folder(path: Path) -> None:
+    """Refuse to replace anything but an empty folder, or one that holds only what we wrote."""
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise AtlasfuseError(f"the output {path} should be a folder, but is a file. Choose another name.")
+    if Path.cwd().is_relative_to(_real(path)):
+        raise AtlasfuseError(
+            f"the output folder {path} is replaced whole, but you are in it. Name a new one."
+        )
+    try:
+        ours = set(json.loads((path / CONTENTS).read_bytes())["files"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        ours = set()
+    for name in _contents(path):
+        litter = is_clutter(Path(name)) and Path(name).name.lower().startswith(
+            (".ds_", "._", "thumbs", "desktop")
+        )
+        if name not in ours and name != CONTENTS and not litter:
+            raise AtlasfuseError(
+                f"the output folder {path} would be replaced whole, but it holds {name}, which atlasfuse "
+                "did not write. Name a new or empty folder, or move that file."
+            )
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path with the same extension, and move it to `path` if the block succeeds."""
+    with _beside(path) as (temporary, real):
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())  # network file systems report a full disk no sooner
+        if real.exists():
+            shutil.copymode(real, temporary)  # a file that was made private stays so
+        temporary.replace(real)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder, which takes the place of `path` if the block succeeds."""
+    check_folder(path)
+    with _beside(path) as (temporary, real):
+        temporary.mkdir()
+        if real.exists():
+            shutil.copymode(real, temporary)
+        yield temporary
+        write_text(
+            temporary / CONTENTS, json.dumps({"format_version": 1, "files": _contents(temporary)}) + "\n"
+        )
+        check_folder(path)
+        if real.exists():
+            _exchange(temporary, real)
+        else:
+            temporary.rename(real)
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes]) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        file.writelines(chunks)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_chunks(path, [text.encode(errors="backslashreplace")])
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[tuple[Path, Path]]:
+    """A hidden name next to the output, cleared afterwards, and the output with its links followed."""
+    _check_writable(path)
+    real = _real(path)
+    temporary = real.with_name(f".partial-{os.urandom(6).hex()}-{path.name[-50:]}")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary, real
+    except OSError as error:
+        if (
+            error.filename
+            and not Path(error.filename).is_relative_to(temporary)
+            and Path(error.filename) != real.parent
+        ):
+            raise  # about some other file that the block uses
+        cause = error.strerror or error
+        raise AtlasfuseError(
+            f"{path} could not be written: {cause}. Make room, or write elsewhere."
+        ) from None
+    except AtlasfuseError as error:
+        error.args = (str(error).replace(str(temporary), str(path)),)
+        raise
+    finally:
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
+        elif os.path.lexists(temporary):
+            temporary.unlink()
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Swap two folders: in one step where Linux and the file system can, otherwise in three renames."""
+    here, rename_exchange = -100, 2
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if swap and swap(here, os.fsencode(new), here, os.fsencode(old), rename_exchange) == 0:
+        return
+    aside = new.with_name(new.name.replace("partial", "previous", 1))
+    try:
+        old.rename(aside)
+        new.rename(old)
+    finally:
+        if aside.exists():
+            aside.rename(new if old.exists() else old)
+
+
+def _check_writable(path: Path) -> None:
+    real = _real(path)
+    folder = next(parent for parent in real.parents or [real] if os.path.exists(parent))
+    if not folder.is_dir():
+        cause = f"{folder} is not a folder"
+    elif not os.access(folder, os.W_OK | os.X_OK) and not os.path.isdir(real):
+        cause = f"you may not write in {folder}"
+    elif not path.exists():
+        return
+    elif not os.access(path, os.W_OK):
+        cause = "it is read-only"
+    elif path.is_dir() and (extension(path) or path.suffix.lower() in _TEXT_EXTENSIONS):
+        cause = "it is a folder"
+    elif not path.is_dir() and not path.is_file():
+        cause = "it is a pipe or device"
+    else:
+        return
+    raise AtlasfuseError(f"{path} cannot be written: {cause}. Choose another output.")
+
+
+def _contents(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -1,0 +1,61 @@
+"""What a path's name says that it holds, and which entries of a folder count."""
+
+import unicodedata
+from pathlib import Path
+
+from atlasfuse.errors import AtlasfuseError
+
+VOLUME_EXTENSIONS = (".nii.gz", ".nii", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd")
+VOLUME_EXTENSIONS += (".mgz", ".mgh.gz", ".mgh", ".gipl.gz", ".gipl")
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "dicomdir")
+
+
+def extension(path: Path) -> str:
+    """The known extension of a volume or DICOM file, in lower case, or ''."""
+    return next((end for end in (*VOLUME_EXTENSIONS, ".dcm") if path.name.lower().endswith(end)), "")
+
+
+def stem(path: Path) -> str:
+    """The name without .nii.gz, .seg.nrrd and so on, with accents composed (macOS stores them apart)."""
+    name = path.absolute().name
+    return unicodedata.normalize("NFC", name[: len(name) - len(extension(path))])
+
+
+def is_clutter(path: Path) -> bool:
+    """Is this a hidden file, or something that a file manager or an archive left behind?"""
+    return path.name.startswith(".") or path.name.lower() in _CLUTTER
+
+
+def entries(folder: Path) -> list[Path]:
+    """A folder's files and folders in order of name, without clutter."""
+    if not folder.is_dir():
+        raise AtlasfuseError(
+            f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Check the path."
+        )
+    return sorted(path for path in folder.iterdir() if not is_clutter(path))
+
+
+def volume_files(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if extension(path) in VOLUME_EXTENSIONS and not path.is_dir()]
+
+
+def is_dicom(path: Path) -> bool:
+    """Scanners give DICOM files any name, so look at the start of those without a known extension."""
+    if not path.is_file() or extension(path):
+        return extension(path) == ".dcm" and not path.is_dir()
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or start[:4] in (b"\x08\x00\x05\x00", b"\x08\x00\x08\x00")
+
+
+def check_file(path: Path) -> None:
+    """Raise AtlasfuseError unless this is a regular file with something in it."""
+    if not path.exists():
+        cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        raise AtlasfuseError(f"{path} {cause}. Check the path.")
+    if not path.is_file():
+        raise AtlasfuseError(
+            f"{path} is a folder, pipe or device, where a file was expected. Check the path."
+        )
+    if path.stat().st_size == 0:
+        raise AtlasfuseError(f"{path} is empty. Copy or export it again.")

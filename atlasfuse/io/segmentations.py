@@ -1,0 +1,119 @@
+"""Segmentations in any form: a label map, Slicer's .seg.nrrd, a folder of masks or an RTSTRUCT."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from atlasfuse.errors import AtlasfuseError
+from atlasfuse.io import slicer
+from atlasfuse.io.header import Header, make_grid
+from atlasfuse.io.labels import read_labels, read_mask
+from atlasfuse.io.outputs import atomic_folder, check_folder, write_chunks
+from atlasfuse.io.paths import entries, extension, is_dicom, stem, volume_files
+from atlasfuse.io.volumes import check_single, check_volume_output, open_header, write_volume
+from atlasfuse.layers import label_map, label_type
+from atlasfuse.naming import described, from_names, name_key, numbered
+from atlasfuse.structures import Segmentation, Structure
+from atlasfuse.volume import Grid, Source, Volume, union_box
+
+
+def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Segmentation]:
+    """Check the headers now. An RTSTRUCT is rasterised on `reference`, or else on the series beside it."""
+    if path.is_dir() and (files := volume_files(path)):
+        return _open_masks(path, files)
+    if path.is_dir() and not any(map(is_dicom, entries(path))):
+        raise AtlasfuseError(
+            f"{path} holds no masks and no RTSTRUCT. Give a label file, or a folder of either."
+        )
+    if path.is_dir() or is_dicom(path):
+        from atlasfuse.io.rtstruct import open_rtstruct
+
+        return open_rtstruct(path, reference)
+    header = open_header(path)
+    if slicer.has_segments(header):
+        return Source(str(path), header.grid, lambda: slicer.read(header), header.files)
+    check_single(header)
+    return Source(
+        str(path), header.grid, lambda: Segmentation(header.grid, (read_labels(header),)), header.files
+    )
+
+
+def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
+    masks: dict[str, Header] = {}
+    for file in files:
+        header = open_header(file)
+        check_single(header)
+        other = masks.setdefault(name_key(unquote(stem(file))), header)
+        if other is not header:
+            raise AtlasfuseError(f"{other.path} and {file} are masks of one structure. Remove or rename one.")
+    headers = [masks[key] for key in sorted(masks)]
+    grid = _common_grid(headers)
+    names = [unquote(stem(header.path)) for header in headers]
+    labels = numbered(names)
+
+    def read() -> Segmentation:
+        layers = list(map(read_mask, headers, labels))
+        return from_names(grid, layers, dict(zip(labels, map(Structure, names), strict=True)))
+
+    return Source(str(folder), grid, read, (folder, *(file for header in headers for file in header.files)))
+
+
+def _common_grid(headers: list[Header]) -> Grid:
+    """Masks may each be cropped to their structure; the grid is the box around them all."""
+    largest = max(headers, key=lambda header: header.grid.shape)
+    boxes = [header.grid.box_in(largest.grid, str(header.path), str(largest.path)) for header in headers]
+    grid = largest.grid.crop(union_box(boxes))
+    if grid.shape == largest.grid.shape:
+        return largest.grid
+    return make_grid(largest.path.parent, grid.shape, grid.affine)
+
+
+def _is_folder(path: Path) -> bool:
+    return not extension(path) and (path.is_dir() or not re.fullmatch(r"\.[A-Za-z]\w{0,4}", path.suffix))
+
+
+def holds_overlap(path: Path) -> bool:
+    """Can an output of this name hold structures that overlap?"""
+    return extension(path) in (".seg.nrrd", ".dcm") or _is_folder(path)
+
+
+def check_segmentation_output(path: Path, *, reference: Path | None = None) -> None:
+    """Refuse an output whose format is unknown, or impossible without a DICOM series as `reference`."""
+    if extension(path) == ".dcm":
+        from atlasfuse.io.rtstruct_writer import referenced_series
+
+        referenced_series(path, reference)
+    elif _is_folder(path):
+        check_folder(path)
+    elif extension(path) != ".seg.nrrd":
+        check_volume_output(path, ", .seg.nrrd, .dcm, or no extension for a folder of masks")
+
+
+def write_segmentation(path: Path, segmentation: Segmentation, *, reference: Path | None = None) -> None:
+    """Write atomically. In a single label map, the smaller of two overlapping structures wins."""
+    grid = segmentation.grid
+    if extension(path) == ".dcm":
+        from atlasfuse.io.rtstruct_writer import write_rtstruct
+
+        write_rtstruct(path, segmentation, reference)
+    elif extension(path) == ".seg.nrrd":
+        write_chunks(path, slicer.encode(segmentation))
+    elif _is_folder(path):
+        _write_masks(path, segmentation)
+    else:
+        check_segmentation_output(path)
+        labels = label_map(segmentation)
+        array = labels.array.astype(label_type([int(labels.array.max())]), copy=False)
+        write_volume(path, Volume(array, labels.grid).on(grid))
+
+
+def _write_masks(path: Path, segmentation: Segmentation) -> None:
+    structures = described(segmentation)
+    keys = [name_key(structure.name) for structure in structures.values()]
+    with atomic_folder(path) as folder:
+        for (label, structure), key in zip(structures.items(), keys, strict=True):
+            name = structure.name if keys.count(key) == 1 else f"{structure.name}_{label}"
+            # Percent signs stand for what a file's name cannot hold, as in a URL.
+            name = re.sub(r'^\.|[%/\\:*?"<>|\x00-\x1f]', lambda match: f"%{ord(match[0]):02X}", name)
+            mask = label_map(segmentation, [label])
+            write_volume(folder / f"{name}.nii.gz", Volume(mask.array != 0, mask.grid).on(segmentation.grid))

@@ -1,0 +1,102 @@
+"""Images in any format: opened by their headers, read on demand, written whole or not at all."""
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from atlasfuse.errors import AtlasfuseError
+from atlasfuse.io import gipl, metaimage, mgh, nifti, teem
+from atlasfuse.io.header import Header
+from atlasfuse.io.outputs import write_chunks
+from atlasfuse.io.paths import check_file, extension, is_dicom, stem
+from atlasfuse.io.streams import compressed, damaged
+from atlasfuse.volume import Source, Volume
+
+__all__ = ["check_volume_output", "open_header", "open_image", "open_stack", "stem", "write_volume"]
+
+_READERS: dict[str, Callable[[Path], Header]] = {
+    **dict.fromkeys((".nii.gz", ".nii", ".hdr"), nifti.read_header),
+    **dict.fromkeys((".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr"), teem.read_header),
+    **dict.fromkeys((".mha", ".mhd"), metaimage.read_header),
+    **dict.fromkeys((".mgz", ".mgh.gz", ".mgh"), mgh.read_header),
+    **dict.fromkeys((".gipl.gz", ".gipl"), gipl.read_header),
+}
+_WRITERS: dict[str, Callable[[Volume], Iterable[bytes]]] = {
+    ".nii.gz": lambda volume: compressed(nifti.encode(volume), "gzip"),
+    ".nii": nifti.encode,
+    ".nrrd": teem.encode,
+    ".mha": metaimage.encode,
+    ".mgz": lambda volume: compressed(mgh.encode(volume), "gzip"),
+    ".mgh": mgh.encode,
+}
+_SINGLE_FILE = {".nhdr": ".nrrd", ".seg.nhdr": ".seg.nrrd", ".mhd": ".mha", ".hdr": ".nii.gz"}
+
+
+def open_header(path: Path) -> Header:
+    """The checked header of a volume file."""
+    check_file(path)
+    if extension(path) not in _READERS:
+        raise AtlasfuseError(
+            f"{path} is not in a known format. Give NIfTI (.nii, .nii.gz, .hdr), NRRD (.nrrd, .nhdr), "
+            "MetaImage (.mha, .mhd), FreeSurfer (.mgz) or DICOM."
+        )
+    try:
+        with np.errstate(all="ignore"):
+            return _READERS[extension(path)](path)
+    except (ValueError, LookupError, TypeError, OverflowError):
+        raise damaged(path, "its header lacks a field or has one that makes no sense") from None
+
+
+def check_single(header: Header) -> None:
+    """Refuse a file of several volumes."""
+    if header.count > 1:
+        raise AtlasfuseError(
+            f"{header.path} holds {header.count} volumes (a time series, or several values per voxel), "
+            "where one was expected. Save the one that you mean, or each channel, as a 3D file."
+        )
+
+
+def open_image(path: Path) -> Source[Volume]:
+    """A 2D or 3D image file, or a folder that holds a DICOM series."""
+    if path.is_dir() or is_dicom(path):
+        from atlasfuse.io.dicom import open_series
+
+        return open_series(path).source()
+    header = open_header(path)
+    check_single(header)
+    return Source(str(path), header.grid, header.read, header.files)
+
+
+def open_stack(path: Path) -> list[Source[Volume]]:
+    """The 3D volumes of a 4D file. They are quickest to read in order."""
+    header = open_header(path)
+    names = [f"{path} (volume {index})" for index in range(header.count)] if header.count > 1 else [str(path)]
+    return [
+        Source(name, header.grid, functools.partial(header.read, index), header.files)
+        for index, name in enumerate(names)
+    ]
+
+
+def check_volume_output(path: Path, others: str = "") -> None:
+    """Refuse a name that `write_volume` has no format for. `others` adds the caller's own formats."""
+    end = extension(path)
+    if end in _SINGLE_FILE:
+        raise AtlasfuseError(
+            f"{path} would be two files, and a crash between them would leave a wrong image. "
+            f"Write {stem(path)}{_SINGLE_FILE[end]}, the same format in one file."
+        )
+    if end not in _WRITERS:
+        raise AtlasfuseError(
+            f"{path} names no format that can be written. Use {', '.join(_WRITERS)}{others}."
+        )
+
+
+def write_volume(path: Path, volume: Volume) -> None:
+    """Write atomically, in the format of the extension and, as far as that has it, the array's type."""
+    check_volume_output(path)
+    stand_in = {"b1": np.uint8, "f2": np.float32}.get(volume.array.dtype.str[1:])
+    if stand_in is not None:
+        volume = Volume(volume.array.astype(stand_in), volume.grid)
+    write_chunks(path, _WRITERS[extension(path)](volume))
