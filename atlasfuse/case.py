@@ -37,6 +37,8 @@ class Case:
     mask: Array | None = None  # (Z, Y, X) bool; everything outside it is background
     excluded: Mapping[int, Array] = field(default_factory=dict)  # code -> (Z, Y, X) bool where it is barred
     stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
+    voxels_outside: int = 0  # how many of the target's lie outside the box
+    wanted: frozenset[str] = frozenset()  # by-products to leave in LabelScores.maps
     workers: Workers = field(default_factory=Workers)
     _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

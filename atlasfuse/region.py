@@ -25,6 +25,12 @@ class Region:
         """LabelScores from a non-negative float32 score for each candidate."""
         return LabelScores(self.base, self.voxels, self.starts, self.codes, normalised(self.starts, scores))
 
+    def rows(self) -> Array:
+        """(Z, Y, X) int32: each voxel's place in `voxels`, or -1."""
+        rows = np.full(self.base.shape, -1, np.int32)
+        rows.ravel()[self.voxels] = np.arange(self.voxels.size, dtype=np.int32)
+        return rows
+
     def mask(self) -> Array:
         """(Z, Y, X) bool."""
         mask = np.zeros(self.base.shape, bool)
@@ -44,15 +50,22 @@ def find_region(labels: Array, mask: Array | None, workers: Workers) -> Region:
         disputed &= mask
         base *= mask
     voxels = np.flatnonzero(disputed)
-    votes = np.empty((voxels.size, len(labels)), CODE)
+    votes = votes_at(labels, voxels, workers)
     starts = np.zeros(voxels.size + 1, np.int64)
 
     def candidates(a: int, b: int) -> Array:
         codes = np.empty(votes[a:b].size, CODE)
-        return codes[: _list_candidates(flat, voxels[a:b], votes[a:b], starts[a + 1 : b + 1], codes)].copy()
+        return codes[: _list_candidates(votes[a:b], starts[a + 1 : b + 1], codes)].copy()
 
     codes = np.concatenate([np.empty(0, CODE), *workers.spans(candidates, voxels.size)])
     return Region(base, voxels, votes, np.cumsum(starts), codes)
+
+
+def votes_at(labels: Array, voxels: Array, workers: Workers) -> Array:
+    """(V, N) the atlases' codes at some flat indices."""
+    flat, votes = labels.reshape(len(labels), -1), np.empty((voxels.size, len(labels)), CODE)
+    workers.spans(lambda a, b: _gather(flat, voxels[a:b], votes[a:b]), voxels.size)
+    return votes
 
 
 @kernel
@@ -70,12 +83,16 @@ def _compare(labels: u16_2d, first: int, base: u16_1d, disputed: bool_1d) -> Non
 
 
 @kernel
-def _list_candidates(labels: u16_2d, voxels: i64_1d, votes: u16_2d, counts: i64_1d, codes: u16_1d) -> int:
+def _gather(labels: u16_2d, voxels: i64_1d, votes: u16_2d) -> None:
     for atlas in range(labels.shape[0]):
         for v in range(voxels.size):
             votes[v, atlas] = labels[atlas, voxels[v]]
+
+
+@kernel
+def _list_candidates(votes: u16_2d, counts: i64_1d, codes: u16_1d) -> int:
     used = 0
-    for v in range(voxels.size):
+    for v in range(counts.size):
         floor = np.uint16(0)
         while True:
             # Unsigned subtraction wraps the codes already listed round to the top.

@@ -30,6 +30,7 @@ class Recipe:
     refine: str = "none"
     preset: str = "default"
     options: Mapping[str, Any] = field(default_factory=dict)
+    select: int | None = None  # keep only this many atlases, the most similar
 
     def __post_init__(self) -> None:
         for what, name, allowed in (
@@ -40,6 +41,8 @@ class Recipe:
         ):
             if name not in allowed:
                 raise UsageError(f"there is no {what} {name!r}. Choose from {', '.join(allowed)}.")
+        if self.select is not None and self.select < 1:
+            raise UsageError(f"--select: {self.select} is not a number of at least 1.")
         for name in self.options:
             if name not in OPTIONS:
                 raise UsageError(f"there is no option {name!r}. Choose from {', '.join(OPTIONS)}.")
@@ -64,6 +67,13 @@ class Recipe:
     def name(self) -> str:
         return "+".join(stage.name for stage in self.stages)
 
+    @property
+    def images(self) -> str:
+        """Whose intensities must be there: those of "all", of the "target", or "none"."""
+        needs = {"all" if self.select else "none", *(stage.images for stage in self.stages)}
+        needs.add("target" if self.options.get(fusion.EDGE_SENSITIVITY.name) else "none")
+        return next(need for need in ("all", "target", "none") if need in needs)
+
     def settings(self, stage: Stage) -> dict[str, Any]:
         """Every option of one stage, with the value in force."""
         values = {**stage.defaults, **(stage.paper if self.preset == "paper" else {})}
@@ -76,14 +86,15 @@ class Recipe:
         """All that decides the result, as JSON values."""
         settings = {name: value for stage in self.stages for name, value in self.settings(stage).items()}
         plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in settings.items()}
-        return {"method": self.method, "mrf": self.mrf, "refine": self.refine, "preset": self.preset, **plain}
+        chosen = {name: getattr(self, name) for name in ("method", "mrf", "refine", "preset", "select")}
+        return chosen | plain
 
     def arguments(self) -> list[str]:
         """The options of `atlasfuse fuse` that ask for this recipe."""
         words = ["--method", str(self.method)]
-        for flag, value in ("--mrf", self.mrf), ("--refine", self.refine), ("--preset", self.preset):
-            if value not in ("none", "default"):
-                words += [flag, value]
+        for name in ("mrf", "refine", "preset", "select"):
+            if getattr(self, name) not in ("none", "default", None):
+                words += [f"--{name}", str(getattr(self, name))]
         for name, value in self.options.items():
             flag = OPTIONS[name].flag
             words += (

@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
+import atlasfuse.jit.vectors  # noqa: F401
 from atlasfuse.jit.types import members
 
 # Without numba's runtime (_nrt) the code needs nothing of numba once it is compiled.

@@ -1,0 +1,22 @@
+from typing import Any
+
+from atlasfuse.cli.common import command
+from atlasfuse.cli.options import input_options, output_options, recipe_options, take, take_recipe
+from atlasfuse.workers import Workers
+
+
+@command
+@input_options
+@output_options
+@recipe_options
+def fuse(workers: Workers, **options: Any) -> None:
+    """Label a scan from atlases that are registered to it.
+
+    \b
+    Example:
+      atlasfuse fuse --target ct.nii.gz --atlases registered/ -o labels.nii.gz
+    """
+    recipe = take_recipe(options)
+    from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
+
+    fuse_files(take(InputPaths, options), recipe, take(OutputPaths, options), workers)

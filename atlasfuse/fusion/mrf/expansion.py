@@ -1,0 +1,164 @@
+"""Alpha-expansion that is safe for terms that are not submodular.
+
+In a move, each node either stays or takes the move's label. The energy then changes by
+
+    sum over p of change[p] x[p]  -  sum over pairs of bonus[p, q] x[p] x[q].
+
+A graph cut minimises this only if no bonus is negative, and eq. 8 makes some so. Such a pair's penalty is
+charged to its two nodes in halves instead. That bounds the true change from above, so a move that lowers
+the bound lowers the energy. Single changes that the bound hides are made afterwards.
+"""
+
+from typing import NamedTuple
+
+import maxflow
+import numpy as np
+
+from atlasfuse.fusion.mrf.energy import local_energy, neighbor, pair_cost
+from atlasfuse.fusion.mrf.field import Field
+from atlasfuse.jit import kernel
+from atlasfuse.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
+from atlasfuse.scores import group_by
+from atlasfuse.volume import Array
+
+_MOST_SWEEPS = 4
+_ENOUGH = 0.01  # a sweep that gains less than this share of what the first gained is the last
+_LEAST_GAIN = 1e-6  # less than this is rounding
+
+
+class _Move(NamedTuple):
+    movers: i64_1d  # the nodes that may change
+    entries: i64_1d  # what each would take
+    change: f64_1d
+    pairs: i32_2d  # places in `movers`
+    bonus: f64_1d
+
+
+def minimise(field: Field, chosen: Array) -> None:
+    """Improve a labelling in place."""
+    counts = np.diff(field.starts)
+    node_of = np.repeat(np.arange(counts.size), counts)
+    free = np.flatnonzero(counts[node_of] > 1)
+    offers = [
+        (node_of[entries], entries) for entries in (free[group] for group in group_by(field.codes[free]))
+    ]
+    place_of = np.full(chosen.size, -1, np.int32)
+    gains = []
+    for _ in range(_MOST_SWEEPS):
+        gains.append(sum(expand(field, chosen, *offer, place_of) for offer in offers))
+        if gains[-1] <= _ENOUGH * gains[0]:
+            break
+    _improve_singly(field, chosen, counts > 1)
+
+
+def expand(field: Field, chosen: Array, nodes: Array, entries: Array, place_of: Array) -> float:
+    """Offer one label, as `entries` of `nodes`. Returns a lower bound of the fall in energy.
+
+    `place_of` is scratch, -1 for every node.
+    """
+    others = chosen[nodes] != entries
+    count, most = int(others.sum()), int(others.sum()) * (field.offsets.size // 2)
+    move = _Move(
+        nodes[others], entries[others], np.empty(count), np.empty((most, 2), np.int32), np.empty(most)
+    )
+    pairs = _price(field, chosen, move, place_of)
+    count, pairs = divmod(_prune(move, pairs, np.empty(count), np.empty(count, np.int32)), most + 1)
+    if not count:
+        return 0.0
+    change, bonus, (p, q) = move.change[:count], move.bonus[:pairs], move.pairs[:pairs].T
+    # -b x y = (b / 2) (|x - y| - x - y)
+    linear = change - (np.bincount(p, bonus, count) + np.bincount(q, bonus, count)) / 2
+    graph = maxflow.Graph[float](count, pairs)
+    ids = graph.add_nodes(count)
+    graph.add_grid_tedges(ids, np.maximum(linear, 0), np.maximum(-linear, 0))
+    graph.add_edges(p, q, bonus / 2, bonus / 2)
+    graph.maxflow()
+    takes = graph.get_grid_segments(ids)
+    gain = float(bonus[takes[p] & takes[q]].sum() - change[takes].sum())
+    if gain <= _LEAST_GAIN:
+        return 0.0
+    chosen[move.movers[:count][takes]] = move.entries[:count][takes]
+    return gain
+
+
+@kernel
+def _price(field: Field, chosen: i64_1d, move: _Move, place_of: i32_1d) -> int:
+    """Fill in the changes and the bonuses, and return the number of pairs."""
+    for i in range(move.movers.size):
+        place_of[move.movers[i]] = i
+        move.change[i] = field.costs[move.entries[i]] - field.costs[chosen[move.movers[i]]]
+    pairs = 0
+    for i in range(move.movers.size):
+        p, new_p = move.movers[i], move.entries[i]
+        for k in range(field.offsets.size):
+            q = neighbor(field, p, k)
+            j = place_of[max(q, 0)]
+            if q < 0 or 0 <= j < i:
+                continue
+            stay = pair_cost(field, k, p, chosen[p], q, chosen[q])
+            p_alone = pair_cost(field, k, p, new_p, q, chosen[q]) - stay
+            move.change[i] += p_alone
+            if j < 0:
+                continue
+            q_alone = pair_cost(field, k, p, chosen[p], q, move.entries[j]) - stay
+            bonus = p_alone + q_alone - (pair_cost(field, k, p, new_p, q, move.entries[j]) - stay)
+            move.change[i] -= min(bonus, 0.0) / 2
+            move.change[j] += q_alone - min(bonus, 0.0) / 2
+            move.pairs[pairs, 0], move.pairs[pairs, 1], move.bonus[pairs] = i, j, bonus
+            pairs += bonus > 0
+    for p in move.movers:
+        place_of[p] = -1
+    return pairs
+
+
+@kernel
+def _prune(move: _Move, pairs: int, hope: f64_1d, renumbered: i32_1d) -> int:
+    """Drop the movers that would lose even with all their bonuses: some best move leaves them be.
+
+    Most are such, so the graph shrinks a lot. Returns the movers and the pairs left, packed in one number.
+    """
+    count, before = move.movers.size, -1
+    while count and (before < 0 or count < 0.9 * before):
+        before, count, kept = count, 0, 0
+        hope[:before] = 0
+        for n in range(pairs):
+            hope[move.pairs[n, 0]] += move.bonus[n]
+            hope[move.pairs[n, 1]] += move.bonus[n]
+        for i in range(before):
+            stays = move.change[i] - hope[i] > -_LEAST_GAIN
+            move.movers[count], move.entries[count], move.change[count] = (
+                move.movers[i],
+                move.entries[i],
+                move.change[i],
+            )
+            renumbered[i] = -1 if stays else count
+            count += not stays
+        for n in range(pairs):
+            i, j = renumbered[move.pairs[n, 0]], renumbered[move.pairs[n, 1]]
+            move.pairs[kept, 0], move.pairs[kept, 1], move.bonus[kept] = i, j, move.bonus[n]
+            kept += min(i, j) >= 0
+        pairs = kept
+    return count * (move.bonus.size + 1) + pairs
+
+
+@kernel
+def _improve_singly(field: Field, chosen: i64_1d, pending: bool_1d) -> None:
+    """Give nodes their best label, one at a time, until none gains."""
+    changed = True
+    while changed:
+        changed = False
+        for p in range(chosen.size):
+            if not pending[p]:
+                continue
+            pending[p], own = False, chosen[p]
+            least = local_energy(field, chosen, p, own) - _LEAST_GAIN
+            for entry in range(field.starts[p], field.starts[p + 1]):
+                energy = np.inf if entry == own else local_energy(field, chosen, p, entry)
+                if energy < least:
+                    chosen[p], least = entry, energy
+            if chosen[p] != own:
+                changed = True
+                for k in range(field.offsets.size):
+                    q = neighbor(field, p, k)
+                    if q >= 0:
+                        pending[q] = True

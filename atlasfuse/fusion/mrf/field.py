@@ -1,0 +1,141 @@
+"""The field on which the energy lives: its nodes, their candidate labels, and who neighbours whom.
+
+Nodes are the voxels with a choice of label, and those fixed voxels that touch one or lie on a boundary.
+All other voxels add nothing to the pairwise terms.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from atlasfuse.case import Case
+from atlasfuse.fusion.constraints import constrain
+from atlasfuse.fusion.voting import tally
+from atlasfuse.fusion.weights import weights_at
+from atlasfuse.jit.simd import LANES
+from atlasfuse.jit.types import f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
+from atlasfuse.region import votes_at
+from atlasfuse.scores import ABSTAIN, CODE, LabelScores
+from atlasfuse.volume import Array
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The weights in eq. 1, and how its terms are formed."""
+
+    data: float
+    smooth: float
+    prior: float
+    neighbors: int = 6
+    as_printed: bool = False  # the paper's data term for shapes, and neighbours that count alike
+    edge_sensitivity: float = 0
+
+
+class Field(NamedTuple):
+    """Nodes are laid out as in LabelScores. A labelling is the chosen entry of each node."""
+
+    starts: i64_1d
+    codes: u16_1d
+    costs: f32_1d  # (E,) the data term
+    places: i64_1d  # (V,) flat indices in `nodes`
+    nodes: i32_1d  # the node at each voxel of the case, padded by one voxel; -1 for none
+    offsets: i64_1d  # (K,) from a place to its neighbours
+    shares: f32_1d  # (K,) of each neighbour: 1 / K where voxels are cubes and all lie equally far
+    smooth: float
+    prior: float
+    intensities: i16_1d  # (V,) the target's
+    edge_scale: float  # smoothing between two voxels falls by exp(-edge_scale * their difference squared)
+    votes: u16_2d  # (V, N), for the prior
+    weights: f32_2d  # (V, N)
+    inverse_support: f32_1d  # (E,) one over eq. 8's denominator, or 0
+
+
+def build_field(scores: LabelScores, case: Case, terms: Terms) -> tuple[Field, LabelScores]:
+    """The field, and the same nodes and entries with their scores before smoothing."""
+    steps, shares = _neighborhood(case, terms)
+    start = _with_fixed_nodes(_candidates(scores, case, terms), steps)
+    assert start.costs is not None
+    padded = np.pad(np.zeros(case.shape, bool), 1)
+    padded[1:-1, 1:-1, 1:-1][np.unravel_index(start.voxels, case.shape)] = True
+    places = np.flatnonzero(padded)
+    nodes = np.full(padded.size, -1, np.int32)
+    nodes[places] = np.arange(places.size, dtype=np.int32)
+    field = Field(
+        start.starts,
+        start.codes,
+        start.costs * np.float32(terms.data),
+        places,
+        nodes,
+        steps @ np.array(padded.strides),
+        shares,
+        terms.smooth,
+        terms.prior,
+        *_edges(case, start.voxels, terms),
+        *_prior_evidence(case, start, terms),
+    )
+    return field, start
+
+
+def _neighborhood(case: Case, terms: Terms) -> tuple[Array, Array]:
+    """(K, 3) steps, and their shares, which fall with distance in mm and sum to 1."""
+    steps = np.array(list(itertools.product(*([-1, 0, 1] if size > 1 else [0] for size in case.shape))))
+    moved = np.abs(steps).sum(1)
+    steps = steps[(moved > 0) & (moved <= {6: 1, 18: 2, 26: 3}[terms.neighbors])]
+    nearness = np.ones(len(steps)) if terms.as_printed else 1 / np.linalg.norm(steps * case.spacing, axis=1)
+    return steps, (nearness / nearness.sum()).astype(np.float32)
+
+
+def _candidates(scores: LabelScores, case: Case, terms: Terms) -> LabelScores:
+    """With costs. The prior allows exactly the labels that some atlas gives a voxel."""
+    if terms.prior:
+        region = case.region
+        scores = scores.at(region.base, region.voxels, region.starts, region.codes)
+    if scores.costs is None or not terms.as_printed:
+        scores = replace(scores, costs=1 - scores.scores)
+    return constrain(scores, case)
+
+
+def _with_fixed_nodes(scores: LabelScores, steps: Array) -> LabelScores:
+    labels = scores.base.copy()
+    labels.ravel()[scores.voxels] = ABSTAIN
+    is_node = labels == ABSTAIN
+    for step in steps[: len(steps) // 2].tolist():
+        here, there = (tuple(slice(max(s * d, 0), min(s * d, 0) or None) for d in step) for s in (1, -1))
+        differs = labels[here] != labels[there]
+        is_node[here] |= differs
+        is_node[there] |= differs
+    voxels = np.flatnonzero(is_node)
+    codes = labels.ravel()[voxels]
+    free = codes == ABSTAIN
+    counts = np.ones(voxels.size, np.int64)
+    counts[free] = np.diff(scores.starts)
+    given, codes = np.repeat(free, counts), np.repeat(codes, counts)
+    values, costs = np.ones(codes.size, np.float32), np.zeros(codes.size, np.float32)
+    codes[given], values[given], costs[given] = scores.codes, scores.scores, scores.costs
+    return LabelScores(scores.base, voxels, np.append(0, np.cumsum(counts)), codes, values, costs)
+
+
+def _edges(case: Case, voxels: Array, terms: Terms) -> tuple[Array, float]:
+    """Differences count relative to the mean squared step between neighbouring nodes along a row."""
+    if not terms.edge_sensitivity:
+        return np.empty(0, np.int16), 0.0
+    assert case.target is not None
+    intensities = case.target[0].ravel()[voxels]
+    steps = np.diff(intensities.astype(float))[np.diff(voxels) == np.diff(voxels).min(initial=1 << 62)]
+    return intensities, terms.edge_sensitivity / (2 * max(float(np.mean(steps**2)) if steps.size else 1, 1))
+
+
+def _prior_evidence(case: Case, nodes: LabelScores, terms: Terms) -> tuple[Array, Array, Array]:
+    """Eq. 8 takes local weights, or equal ones where there are no images."""
+    if not terms.prior:
+        return np.empty((0, 0), CODE), np.empty((0, 0), np.float32), np.empty(0, np.float32)
+    votes = votes_at(case.labels, nodes.voxels, case.workers)
+    weights = weights_at(case, nodes.voxels, votes, "equal" if case.images is None else "local")
+    # However unlike the target, an atlas that alone gives a label must keep eq. 8's ratio defined.
+    np.maximum(weights, np.float32(1e-20), out=weights, where=votes != ABSTAIN)
+    support = tally(votes, weights, nodes.starts, nodes.codes, case.workers)
+    spare = (0, 0), (0, -votes.shape[1] % LANES)  # whole vectors
+    inverse = np.divide(1, support, out=np.zeros_like(support), where=support > 0)
+    return np.pad(votes, spare), np.pad(weights, spare), inverse

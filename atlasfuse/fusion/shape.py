@@ -1,0 +1,131 @@
+"""Shape-based averaging, plain or weighted (Gorthi et al., 2013, eqs. 2 to 6).
+
+The label of least mean signed distance wins. Background is a label like any other. An atlas that lacks a
+label contributes the largest distance that the other atlases give it, and at least one voxel edge.
+
+The result is that of whole-volume distance maps. Where the atlases agree, their label has the only
+negative mean. Elsewhere, a label that no atlas gives a voxel is at least as far from it as the union of
+its atlases' shapes is, so it is measured only where that bound leaves it a chance.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from atlasfuse.case import Case
+from atlasfuse.distance import signed_distances
+from atlasfuse.fusion.weights import atlas_weights
+from atlasfuse.jit import kernel
+from atlasfuse.jit.types import i32_3d, u16_3d
+from atlasfuse.scores import CODE, LabelScores, group_by, merged, normalised
+from atlasfuse.volume import Array, Box, grow_box, shift_box, union_box
+
+
+def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:
+    """Scores fall off with the mean distance over about a voxel; costs are eqs. 4 to 6."""
+    region = case.region
+    candidates = region.scored(np.ones(region.codes.size, np.float32))
+    if not region.voxels.size:
+        return candidates
+    shapes = _Shapes(case, atlas_weights(case, weighting, **weight_settings))
+    distances = shapes.mean_distances(candidates.rows, region.codes)
+    rows, codes = shapes.outsiders(np.minimum.reduceat(distances, region.starts[:-1]))
+    parts = [(candidates.rows.astype(np.int32), region.codes, distances)]
+    parts.append((rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)))
+    starts, codes, distances = merged(region.voxels.size, parts)
+    excess = distances - np.repeat(np.minimum.reduceat(distances, starts[:-1]), np.diff(starts))
+    softness = np.float32(np.prod(case.spacing) ** (1 / 3))
+    scores = normalised(starts, np.exp(-np.minimum(excess / softness, 60)))
+    atlases = len(case.names)
+    summed = (
+        distances * atlases if weighting == "equal" else distances
+    )  # eq. 4 has a sum, eqs. 5 and 6 a mean
+    costs = (1 + np.tanh(summed / 2)) / np.float32(2 * atlases)
+    return LabelScores(region.base, region.voxels, starts, codes, scores, costs)
+
+
+class _Shapes:
+    """The atlases' shapes of each label, measured from voxels of the region."""
+
+    def __init__(self, case: Case, weights: Array) -> None:
+        self.case, self.weights = case, weights
+        self.points = np.stack(np.unravel_index(case.region.voxels, case.shape), 1).astype(np.int32)
+        self.extents = case.shared(
+            "label extents", lambda: np.stack(case.workers.map(self._extents, case.labels))
+        )
+
+    def _extents(self, labels: Array) -> Array:
+        """(L, 2, 3): the first index of each label along each axis, and one past the last."""
+        extents = np.zeros((self.case.values.size, 2, 3), np.int32)
+        extents[:, 0] = labels.shape
+        _find_extents(labels, extents)
+        return extents
+
+    def _box(self, code: int) -> Box:
+        """Holds the label in every atlas."""
+        extents = self.extents[:, code]
+        return tuple(map(slice, extents[:, 0].min(0).tolist(), extents[:, 1].max(0).tolist()))
+
+    def _box_with(self, code: int, points: Array) -> Box:
+        around = tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in points.T)
+        return grow_box(union_box([self._box(code), around]), (1, 1, 1), self.case.shape)
+
+    def mean_distances(self, rows: Array, codes: Array) -> Array:
+        """The weighted mean signed distance for each pair of a region voxel and a code."""
+        case, means = self.case, np.empty(rows.size, np.float32)
+        diagonal = np.float32(np.linalg.norm(np.multiply(case.shape, case.spacing)))
+
+        def measure(entries: Array) -> None:
+            code, points = int(codes[entries[0]]), self.points[rows[entries]]
+            distances = signed_distances(
+                case.labels, code, self._box_with(code, points), points, case.spacing
+            )
+            lacking = self.extents[:, code, 1, 0] == 0
+            if lacking.any():
+                distances[lacking] = np.maximum(distances[~lacking].max(0), min(case.spacing))
+            np.maximum(distances, -diagonal, out=distances)  # an atlas of one label has no surface
+            means[entries] = np.einsum("nv,vn->v", distances, self.weights[rows[entries]])
+
+        case.workers.map(measure, sorted(group_by(codes), key=len, reverse=True), "Measuring shapes")
+        return means
+
+    def outsiders(self, least: Array) -> tuple[Array, Array]:
+        """The rows and codes that no atlas proposes, and whose mean could still be below the `least` so far."""
+        case = self.case
+        doubtful = np.flatnonzero(least > min(case.spacing))
+        points, reach = self.points[doubtful], least[doubtful]
+
+        def near(code: int) -> Array:
+            low, high = np.array([(side.start, side.stop - 1) for side in self._box(code)], np.int32).T
+            gaps = (np.clip(points, low, high) - points) * np.float32(case.spacing)
+            close = np.flatnonzero(np.einsum("va,va->v", gaps, gaps) < reach**2)
+            if not close.size:
+                return close
+            box = self._box_with(code, points[close])
+            union = np.zeros([side.stop - side.start for side in box], bool)
+            for labels in case.labels:
+                union |= labels[box] == code
+            origin = np.array([side.start for side in box], np.int32)
+            whole = shift_box(box, (-origin).tolist())
+            bound = signed_distances(
+                union.astype(CODE)[None], 1, whole, points[close] - origin, case.spacing
+            )[0]
+            return doubtful[close[(bound > 0) & (bound < reach[close])]]
+
+        present = np.flatnonzero(self.extents[:, :, 1, 0].any(0))
+        rows = case.workers.map(near, present.tolist())
+        return np.concatenate(rows), np.repeat(present, [part.size for part in rows]).astype(CODE)
+
+
+@kernel
+def _find_extents(labels: u16_3d, extents: i32_3d) -> None:
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            row, start = labels[z, y], 0
+            for x in range(1, row.size + 1):
+                if x == row.size or row[x] != row[start]:
+                    if row[start] < extents.shape[0]:
+                        low, high = extents[row[start], 0], extents[row[start], 1]
+                        low[0], low[1], low[2] = min(low[0], z), min(low[1], y), min(low[2], start)
+                        high[0], high[1], high[2] = z + 1, max(high[1], y + 1), max(high[2], x)
+                    start = x

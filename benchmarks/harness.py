@@ -1,0 +1,87 @@
+"""What all benchmarks share: the data, the peers, timing a whole process, and Markdown tables."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("ATLASFUSE_DATA", ROOT.parent / "shared" / "data"))
+OUT = Path(os.environ.get("ATLASFUSE_BENCH_OUT", ROOT / "benchmarks" / "out"))
+ATLASFUSE = [Path(sys.executable).with_name("atlasfuse")]
+THREADS = 2
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    cpu_seconds: float
+    gigabytes: float  # peak resident memory of the largest process
+
+
+def measure(command, repeats=1, threads=THREADS, env=None):
+    """The fastest of several runs of a whole process, which must succeed."""
+    environment = os.environ | {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(threads)} | (env or {})
+    runs = []
+    for _ in range(repeats):
+        with tempfile.TemporaryFile("w+") as log, tempfile.NamedTemporaryFile("r") as usage:
+            # A child's peak memory starts at its parent's, so a small program in between does the measuring.
+            words = ["time", "-o", usage.name, "-f", "%U %S %M", *map(str, command)]
+            start = time.perf_counter()
+            status = subprocess.run(words, stdout=log, stderr=log, env=environment).returncode
+            seconds = time.perf_counter() - start
+            if status:
+                log.seek(0)
+                raise RuntimeError(f"{words[5:]} failed:\n{log.read()[-2000:]}")
+            user, system, kilobytes = map(float, usage.read().split())
+        runs.append(Timing(seconds, user + system, kilobytes * 1024 / 1e9))
+    return min(runs, key=lambda run: run.seconds)
+
+
+def ants_program(name):
+    """An ANTs program from `make peers` or the PATH, or None."""
+    return shutil.which(name, path=os.pathsep.join([str(ROOT / ".peers" / "bin"), os.environ["PATH"]]))
+
+
+def registered_cases(cohort):
+    return sorted((DATA / cohort / "registered").iterdir())
+
+
+def phantom_case(name, shape, spacing=None, atlases=12, structures=5, seed=0):
+    """A folder laid out as a registered case, made once."""
+    from atlasfuse.jobs.demo import write_phantom_case
+    from atlasfuse.workers import Workers
+
+    folder = OUT / "phantoms" / name
+    if not (folder / "truth.nii.gz").exists():
+        write_phantom_case(folder, shape, spacing, atlases, structures, seed, Workers())
+    return folder
+
+
+def mean_dice(result, truth):
+    """Of two files, over the truth's labels, as peers.csv has it."""
+    import numpy as np
+
+    from atlasfuse.evaluate.overlap import dice_per_label
+    from atlasfuse.io.segmentations import open_segmentation
+    from atlasfuse.layers import label_map
+
+    segmentations = [open_segmentation(Path(path)).read() for path in (result, truth)]
+    found, true = (label_map(s).on(segmentations[1].grid).array for s in segmentations)
+    dice = dice_per_label(found, true)
+    return float(np.mean([dice[label] for label in np.unique(true).tolist() if label]))
+
+
+def table(title, header, rows):
+    """Print a Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    print(
+        f"\n### {title}\n",
+        *("| " + " | ".join(map(str, line)) + " |" for line in lines),
+        sep="\n",
+        flush=True,
+    )
