@@ -9,7 +9,7 @@ from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.paths import entries, extension, is_dicom, stem
-from atlasfuse.io.segmentations import open_segmentation
+from atlasfuse.io.segmentations import labelled_extent, open_segmentation
 from atlasfuse.io.tables import Row, read_table
 from atlasfuse.io.volumes import open_image
 from atlasfuse.structures import Atlas
@@ -51,12 +51,13 @@ def open_atlases(path: Path | None, pairs: Sequence[tuple[Path, Path]] = ()) -> 
 def _open(entry: _Entry) -> Atlas:
     images = tuple(map(open_image, entry.images))
     labels = open_segmentation(entry.labels, reference=images[0].grid if images else None)
-    coverage = None if entry.coverage is None else open_image(entry.coverage)
+    extent = (images[0] if images else labels).grid
+    coverage = open_image(entry.coverage) if entry.coverage else labelled_extent(labels, extent)
     return Atlas(entry.name, labels, images, coverage, entry.subject)
 
 
 def list_cases(folder: Path) -> dict[str, Path]:
-    """A folder's volumes, DICOM files and subfolders (of masks or DICOM) by name, in order of name."""
+    """A folder's volumes, DICOM files and subfolders of either, in order of name."""
     cases: dict[str, Path] = {}
     for path in entries(folder):
         if _is_case(path) and cases.setdefault(stem(path), path) != path:

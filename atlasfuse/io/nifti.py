@@ -42,7 +42,7 @@ def _layout(size: int, order: str) -> np.dtype:
     fields = {name: spec[:2] if size == _SIZE_1 else spec[2:] for name, spec in _FIELDS.items()}
     formats, offsets = zip(*fields.values(), strict=True)
     spec: Any = {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": size}
-    return np.dtype(spec).newbyteorder(order)  # type: ignore[call-overload]
+    return np.dtype(spec).newbyteorder(order)
 
 
 _LAYOUTS = {(size, order): _layout(size, order) for size in (_SIZE_1, _SIZE_2) for order in "<>"}

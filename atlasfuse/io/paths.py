@@ -5,8 +5,10 @@ from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError
 
-VOLUME_EXTENSIONS = (".nii.gz", ".nii", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd")
-VOLUME_EXTENSIONS += (".mgz", ".mgh.gz", ".mgh", ".gipl.gz", ".gipl")
+VOLUME_EXTENSIONS = (
+    *(".nii.gz", ".nii", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd"),
+    *(".mgz", ".mgh.gz", ".mgh", ".gipl.gz", ".gipl"),
+)
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "dicomdir")
 
 

@@ -1,8 +1,12 @@
 """Segmentations in any form: a label map, Slicer's .seg.nrrd, a folder of masks or an RTSTRUCT."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
+
+import numpy as np
 
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io import slicer
@@ -15,6 +19,11 @@ from atlasfuse.layers import label_map, label_type
 from atlasfuse.naming import described, from_names, name_key, numbered
 from atlasfuse.structures import Segmentation, Structure
 from atlasfuse.volume import Grid, Source, Volume, union_box
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _LabelMap(Source[Segmentation]):
+    header: Header
 
 
 def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Segmentation]:
@@ -33,9 +42,37 @@ def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Se
     if slicer.has_segments(header):
         return Source(str(path), header.grid, lambda: slicer.read(header), header.files)
     check_single(header)
-    return Source(
-        str(path), header.grid, lambda: Segmentation(header.grid, (read_labels(header),)), header.files
-    )
+
+    def read() -> Segmentation:
+        return Segmentation(header.grid, (read_labels(header),))
+
+    return _LabelMap(str(path), header.grid, read, header.files, header=header)
+
+
+def names_structures(path: Path, *, scans_first: bool) -> bool:
+    """Is this masks, a .seg.nrrd or an RTSTRUCT? `scans_first`: a series beside an RTSTRUCT is an image."""
+    if path.is_dir() and volume_files(path):
+        return not any(map(is_dicom, entries(path)))
+    if path.is_dir() or is_dicom(path):
+        from atlasfuse.io.dicom import is_scan, read_datasets
+
+        datasets = read_datasets(path).values()
+        found = any(dataset.Modality == "RTSTRUCT" for dataset in datasets)
+        return found and not (scans_first and any(map(is_scan, datasets)))
+    return extension(path).endswith(("nrrd", "nhdr")) and slicer.has_segments(open_header(path))
+
+
+def labelled_extent(labels: Source[Segmentation], grid: Grid) -> Source[Volume] | None:
+    """The part of `grid` where a label map is not NaN, if it is of a type that could be."""
+    if not isinstance(labels, _LabelMap) or labels.header.dtype.kind != "f":
+        return None
+
+    def read() -> Volume:
+        return Volume(
+            ~Volume(np.isnan(labels.header.stored().array), labels.grid).on(grid).array.astype(bool), grid
+        )
+
+    return Source(labels.name, grid, read, labels.files)
 
 
 def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
@@ -75,6 +112,18 @@ def _is_folder(path: Path) -> bool:
 def holds_overlap(path: Path) -> bool:
     """Can an output of this name hold structures that overlap?"""
     return extension(path) in (".seg.nrrd", ".dcm") or _is_folder(path)
+
+
+def check_overlap(path: Path, pair: tuple[int, int], structures: Mapping[int, Structure]) -> None:
+    """Refuse an output that cannot hold this pair of overlapping structures."""
+    if not holds_overlap(path):
+        first, second = (
+            structures[label].name if label in structures else f"label {label}" for label in pair
+        )
+        raise AtlasfuseError(
+            f"{first} and {second} overlap, and {path} can hold only one label in a voxel. Write a .seg.nrrd, "
+            "a folder of masks or an RTSTRUCT, or give --flatten to let the smaller structure win."
+        )
 
 
 def check_segmentation_output(path: Path, *, reference: Path | None = None) -> None:

@@ -75,7 +75,7 @@ def encode(segmentation: Segmentation) -> Iterable[bytes]:
     grid, structures = Grid(segmentation.grid.shape, segmentation.grid.affine), described(segmentation)
     groups = plan_disjoint(segmentation, structures) or [()]
     layers = [label_map(segmentation, group) for group in groups]
-    texts = {}
+    texts: dict[str, str] = {}
     for number, (label, structure) in enumerate(structures.items()):
         layer = next(index for index, group in enumerate(groups) if label in group)
         fields = {

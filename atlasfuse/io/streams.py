@@ -100,7 +100,7 @@ class Stream:
         data = self._stored(CHUNK) if self._decoder.needs_input else b""
         try:
             return self._decoder.decompress(data, size)
-        except (igzip_lib.IsalError, OSError):
+        except (isal_zlib.error, OSError):
             raise damaged(self.payload.path, "its compressed data is corrupt") from None
 
 

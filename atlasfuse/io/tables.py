@@ -49,7 +49,7 @@ def read_table(path: Path, required: Sequence[str], synonyms: Mapping[str, str] 
     def titles(cells: list[str]) -> list[str]:
         return [synonyms.get(key, key) for key in map(column_key, cells)]
 
-    found = []
+    found: list[tuple[int, int, int, list[tuple[int, list[str]]]]] = []  # the earliest, then widest header
     for separator in ",;\t|":
         lines = _parse(path, text, separator)
         at = next((i for i, (_, cells) in enumerate(lines) if set(required) <= set(titles(cells))), None)

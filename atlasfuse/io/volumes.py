@@ -10,7 +10,7 @@ from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io import gipl, metaimage, mgh, nifti, teem
 from atlasfuse.io.header import Header
 from atlasfuse.io.outputs import write_chunks
-from atlasfuse.io.paths import check_file, extension, is_dicom, stem
+from atlasfuse.io.paths import check_file, entries, extension, is_dicom, stem
 from atlasfuse.io.streams import compressed, damaged
 from atlasfuse.volume import Source, Volume
 
@@ -58,15 +58,21 @@ def check_single(header: Header) -> None:
         )
 
 
-def open_image(path: Path) -> Source[Volume]:
-    """A 2D or 3D image file, or a folder that holds a DICOM series."""
+def open_image(path: Path, *, exact: bool = False) -> Source[Volume]:
+    """A 2D or 3D image file, or a DICOM series. `exact` keeps float64, which otherwise becomes float32."""
+    if path.is_dir() and not any(map(is_dicom, entries(path))):
+        raise AtlasfuseError(
+            f"{path} is a folder with no DICOM files directly in it. Give an image file or series."
+        )
     if path.is_dir() or is_dicom(path):
         from atlasfuse.io.dicom import open_series
 
         return open_series(path).source()
     header = open_header(path)
     check_single(header)
-    return Source(str(path), header.grid, header.read, header.files)
+    return Source(
+        str(path), header.grid, header.stored if exact and not header.scaled else header.read, header.files
+    )
 
 
 def open_stack(path: Path) -> list[Source[Volume]]:

@@ -1,0 +1,80 @@
+"""One image or segmentation from one format to another."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.io.label_tables import read_aliases, read_label_table
+from atlasfuse.io.outputs import check_outputs
+from atlasfuse.io.segmentations import (
+    check_overlap,
+    check_segmentation_output,
+    holds_overlap,
+    names_structures,
+    open_segmentation,
+    write_segmentation,
+)
+from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.layers import label_map, overlaps
+from atlasfuse.naming import described, unify
+from atlasfuse.structures import Segmentation
+from atlasfuse.volume import Grid, Volume
+
+
+def convert_file(
+    source: Path,
+    output: Path,
+    *,
+    reference: Path | None = None,
+    label_table: Path | None = None,
+    aliases: Path | None = None,
+    flatten: bool = False,
+) -> None:
+    """Between plain volumes the values are copied, be they intensities or labels."""
+    check_segmentation_output(output, reference=reference)
+    onto = open_image(reference) if reference else None
+    tables = [path for path in (label_table, aliases) if path]
+    labelled = tables or flatten or holds_overlap(output) or names_structures(source, scans_first=not onto)
+    opened = (
+        open_segmentation(source, reference=onto.grid if onto else None)
+        if labelled
+        else open_image(source, exact=True)
+    )
+    check_outputs([output], [*opened.files, *(onto.files if onto else ()), *tables])
+    grid = (onto or opened).grid
+    opened.grid.check_on(grid, opened.name, str(reference))
+    table = read_label_table(label_table) if label_table else {}
+    meanings = read_aliases(aliases) if aliases else {}
+    content = opened.read()
+    if isinstance(content, Volume):
+        write_volume(output, _padded(content, grid))
+        return
+    [segmentation] = unify([content], table, meanings)
+    if flatten:
+        segmentation = replace(segmentation, layers=(label_map(segmentation),))
+    elif clashes := overlaps(segmentation):
+        check_overlap(output, clashes[0], segmentation.structures)
+    write_segmentation(output, _moved(segmentation, grid, source), reference=reference)
+    if segmentation.named and not holds_overlap(output):
+        for label, structure in described(segmentation).items():
+            log.info("Label %d is %s.", label, structure.name)
+
+
+def _padded(volume: Volume, grid: Grid) -> Volume:
+    """The lowest value is air in CT and background in labels."""
+    overlap = volume.overlap(grid)
+    whole = overlap is not None and overlap[1].shape == grid.shape
+    return volume.on(grid, 0 if whole else np.fmin.reduce(volume.array, None).item())
+
+
+def _moved(segmentation: Segmentation, grid: Grid, source: Path) -> Segmentation:
+    for layer in segmentation.layers:
+        overlap = layer.overlap(grid)
+        if lost := np.count_nonzero(layer.array) - (np.count_nonzero(overlap[1]) if overlap else 0):
+            raise AtlasfuseError(
+                f"{source} has {lost:,} labelled voxels outside the reference, which would be lost. "
+                "Give a reference that covers them."
+            )
+    return replace(segmentation, grid=grid)
