@@ -24,8 +24,16 @@ class Measurement:
     values: dict[str, float]
 
     @property
+    def title(self) -> str:
+        return self.name or f"label {self.label}"
+
+    @property
+    def in_truth(self) -> bool:
+        return self.values["truth_ml"] > 0
+
+    @property
     def status(self) -> str:
-        if self.values["truth_ml"]:
+        if self.in_truth:
             return "ok" if self.values["result_ml"] else "missed"
         return "extra" if self.values["result_ml"] else "absent"
 

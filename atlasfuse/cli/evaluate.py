@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from atlasfuse.cli.common import PATH, combined, command
+from atlasfuse.cli.options import naming_options, take
+from atlasfuse.errors import log
+from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE
+from atlasfuse.workers import Workers
+
+scoring_options = combined(
+    click.option(
+        "--convention",
+        type=click.Choice(list(CONVENTIONS), case_sensitive=False),
+        default="deepmind",
+        show_default=True,
+        help="Whose definition of the surface distances.",
+    ),
+    click.option(
+        "--tolerance",
+        type=float,
+        default=DEFAULT_TOLERANCE,
+        show_default=True,
+        metavar="MM",
+        help="For surface Dice and added path length.",
+    ),
+    naming_options,
+)
+
+
+@command
+@click.argument("results", type=PATH, nargs=-1, required=True, metavar="RESULT...")
+@click.argument("truth", type=PATH)
+@click.option(
+    "-o",
+    "--output",
+    "outputs",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="A .csv, .json or .html in place of the table on the terminal; repeat for several.",
+)
+@click.option("--target", type=PATH, metavar="IMAGE", help="The scan, or a folder of them, for the pictures.")
+@click.option(
+    "--folders",
+    type=click.Choice(["auto", "cases", "masks"], case_sensitive=False),
+    default="auto",
+    help="Whether a folder's files are cases or the masks of one case.  [default: told from the files]",
+)
+@scoring_options
+def evaluate(
+    results: tuple[Path, ...],
+    truth: Path,
+    outputs: tuple[Path, ...],
+    target: Path | None,
+    folders: str,
+    workers: Workers,
+    **options: Any,
+) -> None:
+    """Measure segmentations against their truth.
+
+    RESULT and TRUTH are two files, two folders of cases paired by name, or two folders of one mask per
+    structure. Several results are compared by paired tests.
+
+    \b
+    Examples:
+      atlasfuse evaluate labels.nii.gz truth.nii.gz
+      atlasfuse evaluate jlf/ lwv/ truth/ --target images/ -o scores.csv -o report.html
+    """
+    from atlasfuse.jobs.evaluate import Scoring, check_complete, evaluate_files
+    from atlasfuse.report.tables import rows_table, summary_text
+
+    cohort = evaluate_files(results, truth, target, folders, take(Scoring, options), outputs, workers)
+    if outputs:
+        log.info("%s", summary_text(cohort))
+    else:
+        click.echo(f"{rows_table(cohort, cohort.rows())}\n\n{summary_text(cohort)}")
+    check_complete(cohort)

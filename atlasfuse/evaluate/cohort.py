@@ -1,0 +1,132 @@
+"""Measurements of several cases and methods, their summaries, and paired comparisons.
+
+A case's score is the mean over the structures that its truth has, missed ones included. A method's score
+is the mean over cases.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
+from atlasfuse.evaluate.metrics import Measurement
+from atlasfuse.evaluate.statistics import holm, wilcoxon
+
+COMPARED = "dice", "surface_dice", "hd95", "modified_hausdorff"
+
+
+class Row(NamedTuple):
+    method: str
+    case: str
+    structure: Measurement
+
+
+class Spread(NamedTuple):
+    """One infinite value makes the mean infinite. What cannot be computed is NaN."""
+
+    mean: float
+    sd: float
+    median: float
+    n: int
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> Spread:
+        known = sorted(value for value in values if not math.isnan(value))
+        if not known:
+            return cls(math.nan, math.nan, math.nan, 0)
+        n, mean = len(known), math.fsum(known) / len(known)
+        sd = float(np.std(known, ddof=1)) if n > 1 and math.isfinite(mean) else math.nan
+        return cls(mean, sd, (known[(n - 1) // 2] + known[n // 2]) / 2, n)
+
+
+class Comparison(NamedTuple):
+    metric: str
+    first: str
+    second: str
+    pairs: int
+    difference: float  # the mean of first minus second
+    p: float
+    p_holm: float  # within one metric's comparisons
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """A label stands for one structure throughout."""
+
+    results: Mapping[str, Mapping[str, Sequence[Measurement]]]  # by method, then case
+    convention: str = "deepmind"
+    tolerance: float = DEFAULT_TOLERANCE
+    problems: Sequence[str] = ()  # why cases are missing
+    subjects: Mapping[str, str] = field(default_factory=dict)  # whose scan a case is, where that is known
+    pairs: Sequence[tuple[str, str]] | None = None  # the methods to compare; None for all pairs
+
+    def rows(self, method: str | None = None) -> list[Row]:
+        methods = self.results if method is None else [method]
+        return [Row(m, case, s) for m in methods for case, found in self.results[m].items() for s in found]
+
+    @cached_property
+    def cases(self) -> list[str]:
+        return sorted({case for cases in self.results.values() for case in cases})
+
+    @cached_property
+    def structures(self) -> dict[int, str]:
+        """What to call each label."""
+        return dict(sorted({row.structure.label: row.structure.title for row in self.rows()}.items()))
+
+    def scores(self, method: str, metric: str, label: int | None = None) -> dict[str, float]:
+        """Each case's score, or its value for one label. A case whose truth lacks that is left out."""
+        scored = {
+            case: [s.values[metric] for s in found if s.in_truth and label in (None, s.label)]
+            for case, found in self.results[method].items()
+        }
+        return {case: Spread.of(values).mean for case, values in scored.items() if values}
+
+    def spread(self, method: str, metric: str, label: int | None = None) -> Spread:
+        return Spread.of(self.scores(method, metric, label).values())
+
+    def statuses(self, method: str, label: int | None = None) -> Counter[str]:
+        found = itertools.chain(*self.results[method].values())
+        return Counter(s.status for s in found if label in (None, s.label))
+
+    @cached_property
+    def ranking(self) -> list[str]:
+        """By mean Dice, best first. A case that a method lacks counts as 0, so that failing cannot pay."""
+        return sorted(self.results, key=lambda method: -math.fsum(self.scores(method, "dice").values()))
+
+    def worst(self, method: str) -> list[Row]:
+        """A method's rows from the lowest Dice up, but for the absent structures."""
+        rows = [row for row in self.rows(method) if row.structure.status != "absent"]
+        return sorted(rows, key=lambda row: (row.structure.values["dice"], not row.structure.in_truth))
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Signed-rank tests on the scores of the cases that both methods have."""
+        pairs = list(itertools.combinations(self.ranking, 2)) if self.pairs is None else self.pairs
+        found: list[Comparison] = []
+        for metric in COMPARED:
+            scores = {method: self.scores(method, metric) for method in self.results}
+            samples = [self._paired(scores[first], scores[second]) for first, second in pairs]
+            p_values = [wilcoxon(*sample) for sample in samples]
+            for pair, (a, b), p, adjusted in zip(pairs, samples, p_values, holm(p_values), strict=True):
+                differences = [0 if x == y else x - y for x, y in zip(a, b, strict=True)]
+                mean = sum(differences) / len(a) if a else math.nan
+                found.append(Comparison(metric, *pair, len(a), mean, p, adjusted))
+        return found
+
+    def _paired(self, first: Mapping[str, float], second: Mapping[str, float]) -> list[list[float]]:
+        """One value for each person, because rescans are not independent."""
+        people = defaultdict(list)
+        for case in first:
+            if case in second:
+                people[self.subjects.get(case) or (case,)].append(case)
+        return [
+            [Spread.of(side[c] for c in cases).mean for cases in people.values()] for side in (first, second)
+        ]

@@ -1,0 +1,1 @@
+"""Reports as text: self-contained HTML, JSON and tables for the terminal."""

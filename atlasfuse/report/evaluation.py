@@ -1,0 +1,113 @@
+"""The report of `evaluate` and `crossval`."""
+
+from collections.abc import Iterator, Sequence
+
+from atlasfuse.evaluate.cohort import COMPARED, Cohort, Row
+from atlasfuse.evaluate.columns import METRICS
+from atlasfuse.report import tables
+from atlasfuse.report.page import Html, bullets, cards, folded, join, key, note, page, section, table, tag
+from atlasfuse.report.plots import box_plot
+
+RESULT_COLOR, TRUTH_COLOR = "#ffc400", "#00c2ff"  # apart for colour-blind readers too
+_MOST_PLOTS, _WORST_CASES, _MOST_ROWS = 8, 10, 5000
+_MEANS = (
+    "Mean (SD) over cases. A case's score is the mean over the structures in its truth. A missed structure "
+    "counts with Dice 0 and an infinite distance. Extra structures, which the truth lacks, are only counted."
+)
+_BOXES = "Boxes span the quartiles, with a bar at the median. Whiskers reach the last value within 1.5 IQR."
+_TESTS = (
+    "Two-sided Wilcoxon signed-rank tests, with one pair of scores for each case, or for each subject where "
+    "these are known. Holm's correction covers the comparisons of one metric."
+)
+
+
+def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], command: str = "") -> str:
+    """The HTML page. `figures` picture some of the rows; after `crossval`, `command` runs the best method."""
+    best, several = cohort.ranking[0], len(cohort.results) > 1
+    dice = {label: cohort.spread(best, "dice", label) for label in cohort.structures}
+    by_dice = sorted(dice, key=lambda label: dice[label].mean if dice[label].n else 2)
+    problems = section("Cases left out", bullets(cohort.problems), alert=True) if cohort.problems else ""
+    by_structure = folded("By structure, worst first", table(*tables.summary_table(cohort, by_dice)))
+    return page(
+        "Cross-validation report" if command else "Evaluation report",
+        tables.definitions(cohort),
+        problems,
+        cards(_headlines(cohort, best)),
+        section(
+            "Summary",
+            table(*tables.summary_table(cohort)),
+            note(_MEANS),
+            by_structure if len(cohort.cases) > 1 or several else "",
+            join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
+        ),
+        section("Distributions", *_plots(cohort, by_dice), note(_BOXES)),
+        _comparisons(cohort) if cohort.comparisons else "",
+        section("Worst first", *_worst(cohort, figures)),
+        section("All measurements", *(_measurements(cohort, method) for method in cohort.ranking)),
+    )
+
+
+def _headlines(cohort: Cohort, best: str) -> Iterator[tuple[object, str]]:
+    if len(cohort.results) > 1:
+        yield best, f"best of {len(cohort.results)} by Dice"
+    for metric in "dice", "surface_dice", "hd95":
+        yield METRICS[metric].text(cohort.spread(best, metric).mean), f"mean {METRICS[metric].title}"
+    counts = cohort.statuses(best)
+    yield f"{counts['missed']} of {counts['ok'] + counts['missed']}", "structures missed"
+    yield len(cohort.results[best]), "case" if len(cohort.results[best]) == 1 else "cases"
+
+
+def _plots(cohort: Cohort, labels: Sequence[int]) -> Iterator[Html]:
+    """A box for each method, or for each structure if there is one method."""
+
+    def plots(groups: Sequence[tuple[str, str, int | None]], metrics: Sequence[str]) -> Html:
+        drawn = (
+            box_plot(
+                METRICS[m].title,
+                [(name, cohort.scores(method, m, label).values()) for name, method, label in groups],
+            )
+            for m in metrics
+        )
+        return tag("div", *drawn, class_="plots")
+
+    labels = [label for label in labels if cohort.scores(cohort.ranking[0], "dice", label)]
+    if len(cohort.results) == 1:
+        groups = [(cohort.structures[label], cohort.ranking[0], label) for label in labels]
+        yield plots(groups, COMPARED if len(labels) <= _MOST_PLOTS else ("dice", "hd95"))
+        return
+    yield plots([(method, method, None) for method in cohort.results], COMPARED)
+    for label in labels[:_MOST_PLOTS]:
+        groups = [(method, method, label) for method in cohort.results]
+        yield folded(cohort.structures[label], plots(groups, ("dice", "modified_hausdorff")))
+
+
+def _comparisons(cohort: Cohort) -> Html:
+    others = folded("Other metrics", table(*tables.comparison_table(cohort, COMPARED[1:])))
+    return section(
+        "Paired tests", table(*tables.comparison_table(cohort, COMPARED[:1])), note(_TESTS), others
+    )
+
+
+def _worst(cohort: Cohort, figures: Sequence[tuple[Row, Html]]) -> Iterator[Html]:
+    if len(cohort.cases) > 1:
+        scores = [cohort.scores(method, "dice") for method in cohort.ranking]
+        cases = sorted(cohort.cases, key=lambda case: scores[0].get(case, 0))[:_WORST_CASES]
+        rows = [[case, *(f"{dice[case]:.3f}" if case in dice else "-" for dice in scores)] for case in cases]
+        yield table(["Mean Dice of case", *cohort.ranking], rows)
+    yield tag("p", key(RESULT_COLOR, "result"), key(TRUTH_COLOR, "truth"))
+    for (method, case, structure), picture in figures:
+        numbers = [f"{METRICS[m].title} {METRICS[m].text(structure.values[m])}" for m in ("dice", "hd95")]
+        facts = [case, *[method] * (len(cohort.results) > 1), *numbers]
+        status = "" if structure.status == "ok" else f" ({structure.status})"
+        yield tag(
+            "figure", tag("figcaption", tag("b", structure.title, status), " · ", " · ".join(facts)), picture
+        )
+
+
+def _measurements(cohort: Cohort, method: str) -> Html:
+    rows = cohort.worst(method) + [row for row in cohort.rows(method) if row.structure.status == "absent"]
+    shown = rows[: _MOST_ROWS // len(cohort.results)]
+    count = (
+        f"{len(rows)} rows" if shown == rows else f"the worst {len(shown)} of {len(rows)} rows; CSV has all"
+    )
+    return folded(f"{method}: {count}", table(*tables.rows_table(cohort, shown, METRICS)))

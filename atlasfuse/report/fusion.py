@@ -1,0 +1,102 @@
+"""The report of one fusion or refinement, where there is no truth."""
+
+import colorsys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from atlasfuse.evaluate.runs import structure_runs
+from atlasfuse.report.page import Html, bullets, cards, folded, key, note, page, section, table, tag
+from atlasfuse.report.pictures import MOST_PICTURES, Contour, three_planes
+from atlasfuse.structures import Segmentation
+from atlasfuse.volume import Volume
+
+_MISFIT = (
+    "Do not use this result. The target may show another part of the body, or the registration may have "
+    "failed. Check the pictures and the warnings."
+)
+
+
+def fusion_report(target: Volume | None, result: Segmentation, provenance: Mapping[str, Any]) -> str:
+    """The HTML page. Without a target, the contours are drawn on black."""
+    grid = result.grid.canonical()
+    runs = structure_runs(result, grid)
+    listed: Sequence[Mapping[str, Any]] = provenance.get("structures", ())
+    colors = {
+        label: _color(result, label, i)
+        for i, label in enumerate(sorted({*runs, *(s["label"] for s in listed)}))
+    }
+    contours = {label: Contour(runs[label], colors[label]) for label in runs}
+    keys = [key(colors[s["label"]], s["name"] or f"label {s['label']}") for s in listed]
+    figures = [
+        tag("figure", tag("figcaption", tag("b", name), _caption(s)), three_planes(target, grid, [contour]))
+        for s, name, contour in [
+            (s, name, contours[s["label"]])
+            for s, name in zip(listed, keys, strict=True)
+            if s["label"] in runs
+        ][:MOST_PICTURES]
+    ]
+    warnings, fits = provenance.get("warnings"), provenance.get("fits", True)
+    options = provenance.get("options", {})
+    stages = [options.get(stage) for stage in ("method", "mrf", "refine")]
+    recipe = "+".join(stage for stage in stages if stage not in (None, "none"))
+    return page(
+        "Segmentation report",
+        f"Method {recipe}. No truth was used." if recipe else "No truth was used.",
+        "" if fits else section("The atlases do not fit this target", tag("p", _MISFIT), alert=True),
+        cards(_headlines(listed, len(warnings or ()))),
+        section("Warnings", bullets(warnings), alert=True) if warnings else "",
+        section("Overview", three_planes(target, grid, list(contours.values()))),
+        section("Structures, worst first", _structures(listed, keys)),
+        section("Each structure", note(f"{len(figures)} of {len(listed)}, worst first."), *figures),
+        section(
+            "Provenance", *(_facts(name, provenance.get(name)) for name in ("options", "inputs", "details"))
+        ),
+    )
+
+
+def _color(result: Segmentation, label: int, place: int) -> str:
+    """The structure's own colour, or else a hue far from those of the labels beside it."""
+    own = result.structures[label].color if label in result.structures else None
+    spread = colorsys.hsv_to_rgb((0.12 + place * 0.381966) % 1, 0.75, 255)
+    return "#{:02x}{:02x}{:02x}".format(*map(int, own or spread))
+
+
+def _headlines(listed: Sequence[Mapping[str, Any]], warnings: int) -> Iterator[tuple[object, str]]:
+    yield len(listed), "structures"
+    if estimates := [s["estimated_dice"] for s in listed if s["estimated_dice"] is not None]:
+        yield f"{sum(estimates) / len(estimates):.2f}", "mean estimated Dice"
+    yield sum(s["review"] for s in listed), "to review"
+    yield warnings, "warnings"
+
+
+def _estimate(structure: Mapping[str, Any]) -> str:
+    return "-" if structure["estimated_dice"] is None else f"{structure['estimated_dice']:.2f}"
+
+
+def _caption(structure: Mapping[str, Any]) -> str:
+    estimate = "" if structure["estimated_dice"] is None else f", estimated Dice {_estimate(structure)}"
+    return f"{structure['volume_ml']:.2f} ml{estimate}{', to review' * structure['review']}"
+
+
+def _structures(listed: Sequence[Mapping[str, Any]], keys: Sequence[Html]) -> Html:
+    rows = [
+        (name, s["label"], f"{s['volume_ml']:.2f}", _estimate(s), "review" * s["review"])
+        for s, name in zip(listed, keys, strict=True)
+    ]
+    header = "Structure", "Label", "Volume ml", "Estimated Dice", "Flag"
+    return table(header, rows, flagged=[s["review"] for s in listed])
+
+
+def _facts(title: str, facts: Any) -> Html:
+    return folded(title.capitalize(), table(("Name", "Value"), _flattened(facts), 2)) if facts else Html()
+
+
+def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Nested JSON values as pairs of a dotted name and a text."""
+    if isinstance(value, list | tuple) and any(isinstance(item, Mapping | list | tuple) for item in value):
+        value = dict(enumerate(value, 1))
+    if isinstance(value, Mapping):
+        for part, item in value.items():
+            yield from _flattened(item, f"{name}.{part}" if name else str(part))
+    elif value is not None:
+        yield name, ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
