@@ -1,0 +1,104 @@
+import re
+from typing import Any
+
+import click
+
+from atlasfuse.cli.common import PATH, combined, command
+from atlasfuse.cli.options import (
+    atlas_options,
+    constraint_options,
+    flatten_option,
+    naming_options,
+    recipe_options,
+    take,
+    take_recipe,
+)
+from atlasfuse.cli.register import registration_options
+from atlasfuse.errors import UsageError
+from atlasfuse.workers import Workers
+
+_FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "masks")
+_EXTRAS = {
+    "--save-probabilities": "probabilities",
+    "--save-uncertainty": "uncertainty",
+    "--save-contours": "contours",
+    "--report": "HTML report",
+}
+
+
+def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str | None = None) -> Any:
+    """An option that goes into a job script, and so must have this form."""
+
+    def check(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(pattern, value):
+            raise click.BadParameter(f"{value!r} is not valid here. {text}")
+        return value
+
+    shown = f"  [default: {default}]" if default else ""
+    return click.option(flag, metavar=metavar, callback=check, help=f"{text}{shown}")
+
+
+@command
+@click.option(
+    "--targets",
+    type=PATH,
+    required=True,
+    metavar="DIR_OR_CSV",
+    help="The scans to label, or a folder of cases that each hold a target and its registered atlases.",
+)
+@atlas_options
+@click.option("--registered", is_flag=True, help="The atlases share the targets' space: fuse, and no more.")
+@naming_options
+@constraint_options
+@click.option(
+    "-o", "--output", type=PATH, required=True, metavar="DIR", help="For the labels and summary.csv."
+)
+@click.option("--format", type=click.Choice(_FORMATS, False), default=_FORMATS[0], help="Of the labels.")
+@combined(
+    *(
+        click.option(f, type=PATH, metavar="DIR", help=f"For each target's {what}.")
+        for f, what in _EXTRAS.items()
+    )
+)
+@flatten_option
+@registration_options
+@click.option("--executor", type=click.Choice(["local", "slurm"], False), default="local", show_default=True)
+@click.option("--jobs", type=click.IntRange(1), metavar="N", help="The most targets to work on at once.")
+@_slurm_option("--partition", "NAME", r"[\w.,-]+", "Slurm's partition.")
+@_slurm_option("--account", "NAME", r"[\w.@-]+", "Slurm's account.")
+@_slurm_option("--time", "TIME", r"(\d+-)?\d+(:\d+){0,2}", "Slurm's limit per target: 30 or 2:00:00.", "120")
+@_slurm_option("--memory", "SIZE", r"(?i)\d+([KMGT]B?)?", "Slurm's memory per target: 8G or 500M.", "8G")
+@_slurm_option("--cpus", "N", r"[1-9]\d*", "Slurm's processors per target.", "--threads, or 2")
+@click.option("--dry-run", is_flag=True, help="List what would be done, and change nothing.")
+@recipe_options
+def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **options: Any) -> None:
+    """Label a cohort, on this machine or through Slurm. A rerun does only what is missing or has changed.
+
+    Registrations are kept in DIR/work, unless --work names another folder. A mask may be a folder with a
+    file for each target.
+
+    \b
+    Example:
+      atlasfuse batch --targets scans/ --atlases atlases/ -o labels/ --executor slurm --jobs 50
+    """
+    recipe = take_recipe(options)
+    from atlasfuse.jobs import batch as job
+    from atlasfuse.jobs.batch_executors import Executor, Local, Slurm
+    from atlasfuse.jobs.batch_plan import Cohort, plan
+    from atlasfuse.jobs.fuse import InputPaths, OutputPaths
+
+    resources = {name: value for name in Slurm.RESOURCES if (value := options.pop(name)) is not None}
+    if resources and executor != "slurm":
+        raise UsageError(f"--{next(iter(resources))} is for --executor slurm.")
+    paths, outputs = take(InputPaths, options), take(OutputPaths, options)
+    cohort = Cohort(paths=paths, recipe=recipe, outputs=outputs, **options)
+    runner: Executor = Local(workers.threads, jobs)
+    if executor == "slurm":
+        given = click.get_current_context().params["threads"]
+        runner = Slurm(outputs.output / "slurm", jobs, **{"cpus": str(given or 2), **resources})
+    cases = plan(cohort, workers, save=not dry_run)
+    if dry_run:
+        click.echo(job.preview(cases), nl=False)
+        job.raise_failures(cases)
+    else:
+        job.run_batch(cases, cohort.summary, runner, workers)

@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from atlasfuse.cli.common import PATH, combined, command
+from atlasfuse.cli.options import atlas_options, take, target_option
+from atlasfuse.workers import Workers
+
+registration_options = combined(
+    click.option(
+        "--work", type=PATH, metavar="DIR", help="Keeps the registrations, for later runs to reuse."
+    ),
+    click.option(
+        "--resolution",
+        type=click.FloatRange(0, 1000, min_open=True, max_open=True),
+        metavar="MM",
+        help="Voxel edge of the deformable step.  [default: the target's, within 2 million voxels]",
+    ),
+)
+
+
+@command
+@target_option
+@atlas_options
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The new atlas set.")
+@click.option("--select", type=click.IntRange(1), metavar="N", help="Keep only the N most similar atlases.")
+@registration_options
+def register(workers: Workers, output: Path, **options: Any) -> None:
+    """Register atlases to a scan, and write them as an atlas set on its grid.
+
+    \b
+    Example:
+      atlasfuse register --target ct.nii.gz --atlases atlases/ -o registered/
+    """
+    from atlasfuse.jobs.fuse import InputPaths
+    from atlasfuse.jobs.register_files import register_files
+
+    paths = take(InputPaths, options)
+    register_files(paths, output, workers, **options)

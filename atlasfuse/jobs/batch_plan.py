@@ -1,0 +1,198 @@
+"""What a batch has to do: each target's files, and whether its outputs are up to date."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from atlasfuse import __version__
+from atlasfuse.catalog import Recipe
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.io.atlas_sets import list_cases, list_targets
+from atlasfuse.io.outputs import check_outputs
+from atlasfuse.io.paths import entries
+from atlasfuse.io.volumes import open_image
+from atlasfuse.jobs.batch_task import Task, read_state, write_state
+from atlasfuse.jobs.fuse import InputPaths, OutputPaths
+from atlasfuse.prepare import Inputs
+from atlasfuse.workers import Workers
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The options of `batch`. Every path in `outputs` is a folder, for files named after the targets."""
+
+    targets: Path
+    paths: InputPaths
+    recipe: Recipe
+    outputs: OutputPaths
+    format: str = "nii.gz"
+    registered: bool = False
+    work: Path | None = None
+    resolution: float | None = None
+
+    @property
+    def summary(self) -> Path:
+        return self.outputs.output / "summary.csv"
+
+    @property
+    def state(self) -> Path:
+        return self.outputs.output / ".atlasfuse-batch"
+
+    def outputs_of(self, name: str) -> OutputPaths:
+        endings = {
+            "output": "" if self.format == "masks" else f".{self.format}",
+            "save_probabilities": "_probabilities",
+            "save_uncertainty": "_uncertainty.nii.gz",
+            "save_contours": "_contours.nii.gz",
+            "report": ".html",
+        }
+        folders: dict[str, Any] = {option: getattr(self.outputs, option) for option in endings}
+        return replace(self.outputs, **{o: f and f / f"{name}{endings[o]}" for o, f in folders.items()})
+
+
+@dataclass(eq=False)
+class BatchCase:
+    """One target, and how far it has come: done if it has a provenance, failed if it has an error."""
+
+    name: str
+    task: Task | None = None
+    provenance: dict[str, Any] | None = None
+    error: str | None = None
+    voxels: int = 0
+
+
+def plan(cohort: Cohort, workers: Workers, *, save: bool) -> list[BatchCase]:
+    """Check all that can be checked before the work. What concerns one target alone fails only that one."""
+    shared = replace(cohort.paths, mask=None, exclude=())
+    common = shared.open()
+    listed, registered = _list(cohort, common)
+    if registered and (cohort.work or cohort.resolution):
+        raise UsageError(
+            "--work and --resolution are for registration, and these atlases are not registered again."
+        )
+    work = None if registered else cohort.work or cohort.outputs.output / "work"
+    digests = _Digests(cohort.state / "digests.json")
+    settings = (__version__, cohort.recipe.describe(), cohort.outputs.flatten, registered, cohort.resolution)
+    common_digest = digests.of_atlases(common), digests.of([shared.label_table, shared.aliases])
+    read = [cohort.targets, *shared.files(common)]
+
+    def examine(name: str) -> BatchCase:
+        try:
+            paths = _with_masks(listed[name], name)
+            own = Inputs([], []) if common.atlases else InputPaths(atlases=paths.atlases).open()
+            masks = [paths.mask, *(path for _, path in paths.exclude)]
+            images = [_image_files(path) for path in (*paths.target, *masks)]
+            read.extend([*(file for files in images for file in files), *InputPaths().files(own)])
+            contents = common_digest, digests.of_atlases(own), [*map(digests.of, images)]
+        except (AtlasfuseError, OSError) as error:
+            return BatchCase(name, error=str(error))
+        outputs = cohort.outputs_of(name)
+        # Each output counts by its name, so that a file left by other options is not taken for current.
+        asked = [label for label, _ in paths.exclude], [file.name for file in outputs.files()]
+        fingerprint = hashlib.sha256(repr((settings, asked, contents)).encode()).hexdigest()
+        record = cohort.state / "cases" / f"{name}.json"
+        task = Task(name, paths, cohort.recipe, outputs, work, cohort.resolution, fingerprint, record)
+        return BatchCase(name, task, task.provenance())
+
+    cases = workers.map(examine, listed, "Checking the inputs")
+    pending = [case.task for case in cases if case.task and not case.provenance]
+    check_outputs([cohort.summary, *(file for task in pending for file in task.outputs.files())], read)
+    _check_apart(cohort, read)
+    if pending and cohort.outputs.save_contours:
+        pending[0].outputs.check(shared, common, cohort.recipe)
+    if save:
+        digests.save()
+    return cases
+
+
+def _list(cohort: Cohort, common: Inputs) -> tuple[dict[str, InputPaths], bool]:
+    """Each target's paths, and whether its atlases are registered to it."""
+    if common.atlases:
+        # A lattice in common proves nothing: many collections give every scan the same origin and spacing.
+        if not cohort.registered and not common.atlases[0].images:
+            raise UsageError(
+                "the atlases have no images, so they cannot be registered. "
+                "If they share the targets' space already, give --registered."
+            )
+        targets = list_targets(cohort.targets)
+        return {
+            name: replace(cohort.paths, target=files) for name, files in targets.items()
+        }, cohort.registered
+    folders = [path for path in entries(cohort.targets) if path.is_dir()] if cohort.targets.is_dir() else []
+    if not any((folder / "labels").is_dir() for folder in folders):
+        raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
+    log.info("Taking %s as cases whose atlases are registered already.", cohort.targets)
+    return {
+        folder.name: replace(
+            cohort.paths, target=[list_cases(folder).get("target", folder / "target.nii.gz")], atlases=folder
+        )
+        for folder in folders
+    }, True
+
+
+def _with_masks(paths: InputPaths, name: str) -> InputPaths:
+    def own(mask: Path) -> Path:
+        found = list_cases(mask).get(name) if mask.is_dir() else mask
+        if found is None:
+            raise AtlasfuseError(f"{mask} has no mask named {name}. Add one for each target.")
+        return found
+
+    exclude = [(label, own(zone)) for label, zone in paths.exclude]
+    return replace(paths, mask=paths.mask and own(paths.mask), exclude=exclude)
+
+
+def _image_files(path: Path | None) -> list[Path]:
+    """A DICOM folder's files are listed without parsing them, which would slow every rerun."""
+    if path is None:
+        return []
+    return [path, *sorted(path.rglob("*"))] if path.is_dir() else list(open_image(path).files)
+
+
+def _check_apart(cohort: Cohort, read: Iterable[Path]) -> None:
+    """Labels in a folder of scans would be taken for scans by the next run."""
+    listed = [cohort.targets, cohort.paths.mask, *(zone for _, zone in cohort.paths.exclude)]
+    if cohort.paths.atlases and cohort.paths.atlases.is_dir():
+        listed += [path for path in entries(cohort.paths.atlases) if any(path in f.parents for f in read)]
+    folders = {path.resolve() for path in listed if path and path.is_dir()}
+    for output in cohort.outputs_of("x").files():
+        if output.parent.resolve() in folders or output.parent.resolve().parent == cohort.targets.resolve():
+            raise AtlasfuseError(
+                f"outputs in {output.parent} would be taken for inputs by the next run. Write them elsewhere."
+            )
+
+
+class _Digests:
+    """Digests of files' contents, computed again only for files whose size or times have changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.known: dict[str, list[Any]] = read_state(path).get("files", {})
+        self.changed = False
+
+    def of(self, files: Iterable[Path | None]) -> list[tuple[str, str] | None]:
+        """A name counts too, for a mask's is that of its structure."""
+        return [(file.name, self._digest(file)) if file and file.is_file() else None for file in files]
+
+    def of_atlases(self, inputs: Inputs) -> str:
+        sources = [(a.name, a.subject, *a.images, a.labels, a.coverage) for a in inputs.atlases]
+        contents = [
+            (name, subject, [s and self.of(s.files) for s in rest]) for name, subject, *rest in sources
+        ]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def save(self) -> None:
+        if self.changed:
+            write_state(self.path, {"files": dict(sorted(self.known.items()))})
+
+    def _digest(self, file: Path) -> str:
+        status, key = file.stat(), str(file.absolute())
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        if self.known.get(key, [])[:-1] != stamp:
+            with file.open("rb") as stream:
+                self.known[key] = [*stamp, hashlib.file_digest(stream, "sha256").hexdigest()]
+            self.changed = True
+        return str(self.known[key][-1])

@@ -1,0 +1,99 @@
+"""`register` from file names to files: an atlas set on the target's grid, with its transforms."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from atlasfuse import __version__
+from atlasfuse.errors import AtlasfuseError, collected_warnings
+from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
+from atlasfuse.io.paths import extension
+from atlasfuse.io.segmentations import write_segmentation
+from atlasfuse.io.tables import write_table
+from atlasfuse.io.volumes import write_volume
+from atlasfuse.jobs.fuse import PROVENANCE_FORMAT, InputPaths
+from atlasfuse.jobs.register import Registration, describe, register
+from atlasfuse.jobs.register_cache import cache_folder
+from atlasfuse.register.apply import in_world, warped_atlas
+from atlasfuse.volume import Array, Grid
+from atlasfuse.workers import Workers
+
+_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def register_files(
+    paths: InputPaths,
+    output: Path,
+    workers: Workers,
+    *,
+    work: Path | None = None,
+    select: int | None = None,
+    resolution: float | None = None,
+) -> None:
+    """Register, and replace the folder `output` whole."""
+    with collected_warnings() as warnings:
+        inputs = paths.open()
+        if extension(output):
+            raise AtlasfuseError(f"{output} names a volume, but an atlas set is a folder. Name a folder.")
+        others = [provenance_path(output), *([cache_folder(work)] if work else [])]
+        check_outputs(others, paths.files(inputs), folders=[output])
+        done = register(
+            inputs.target, inputs.atlases, work=work, workers=workers, select=select, resolution=resolution
+        )
+        with atomic_folder(output) as folder:
+            kept = [each for each in done if each.final]
+            rows = workers.map(lambda each: _write(each, inputs.reference.grid, folder), kept, "Saving")
+            write_table(folder / "atlases.csv", list(rows[0]), rows)
+            provenance = {
+                "format": PROVENANCE_FORMAT,
+                "version": __version__,
+                "inputs": paths.describe(inputs),
+                "registration": describe(done, select, resolution),
+                "warnings": sorted(set(warnings)),
+            }
+            write_text(provenance_path(output), json.dumps(provenance, indent=2, ensure_ascii=False) + "\n")
+
+
+def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, str | None]:
+    """Write one atlas, and return its row of the manifest."""
+    assert registration.final
+    transform, name = registration.final.transform, registration.atlas.name
+    atlas = warped_atlas(registration.atlas, transform, grid)
+    row: dict[str, str | None] = {"name": name}
+    for channel, image in enumerate(atlas.images):
+        file = f"images/{name}_{channel:04}.nii.gz" if len(atlas.images) > 1 else f"images/{name}.nii.gz"
+        write_volume(folder / file, image.read())
+        row[f"image{channel + 1}" if channel else "image"] = file
+    segmentation = atlas.labels.read()
+    plain = not segmentation.structures and len(segmentation.layers) == 1
+    labels, coverage = f"labels/{name}{'.nii.gz' if plain else '.seg.nrrd'}", f"coverage/{name}.nii.gz"
+    write_segmentation(folder / labels, segmentation)
+    assert atlas.coverage
+    write_volume(folder / coverage, atlas.coverage.read())
+    matrix, shifts, lattice = in_world(transform, grid, registration.atlas.images[0].grid)
+    _write_affine(folder / "transforms" / f"{name}_affine.tfm", matrix)
+    _write_warp(folder / "transforms" / f"{name}_warp.nii.gz", shifts, lattice)
+    return row | {"labels": labels, "coverage": coverage, "subject": atlas.subject}
+
+
+def _write_affine(path: Path, matrix: Array) -> None:
+    """As ITK's text format has it: in LPS, from the target to the atlas."""
+    matrix = _TO_LPS @ matrix @ _TO_LPS + 0.0
+    numbers = " ".join(f"{number:.10g}" for number in (*matrix[:3, :3].ravel(), *matrix[:3, 3]))
+    lines = "#Insight Transform File V1.0", "#Transform 0", "Transform: AffineTransform_double_3_3"
+    write_text(path, "\n".join([*lines, f"Parameters: {numbers}", "FixedParameters: 0 0 0", ""]))
+
+
+def _write_warp(path: Path, shifts: Array, grid: Grid) -> None:
+    """As ANTs writes a displacement field: a 5D NIfTI of LPS vectors."""
+    import nibabel
+
+    vectors = (shifts * np.diag(_TO_LPS)[:3].astype(np.float32)).transpose(2, 1, 0, 3)[:, :, :, None]
+    image = nibabel.Nifti1Image(vectors, None)
+    image.set_sform(grid.affine[:, [2, 1, 0, 3]], 1)
+    image.set_qform(grid.affine[:, [2, 1, 0, 3]], 1)
+    image.header.set_intent("vector")
+    image.header.set_xyzt_units("mm")
+    with atomic(path) as temporary:
+        image.to_filename(temporary)

@@ -1,0 +1,58 @@
+"""An atlas seen through a transform: sources on the target's grid that resample when they are read."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from atlasfuse.register.scan import canonical_values
+from atlasfuse.register.transform import Transform, scaling, whole
+from atlasfuse.structures import Atlas, Segmentation
+from atlasfuse.volume import Array, Grid, Source, Volume, clip_box
+
+
+def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
+    """`transform` takes the indices of `grid.canonical()` to those of the first image's canonical grid."""
+    target, own = grid.canonical(), atlas.images[0].grid.canonical()
+
+    def image(source: Source[Volume]) -> Source[Volume]:
+        def read() -> Volume:
+            values = canonical_values(source.read(), own, atlas.coverage and atlas.coverage.read())
+            return Volume(transform.image(values, whole(target.shape)), target).on(grid)
+
+        return Source(source.name, grid, read, source.files)
+
+    def layer(labels: Volume) -> Volume:
+        labels = labels.trimmed()
+        box = labels.grid.box_in(own)
+        # One voxel of background all round, or the labels at the edges would meet no rival there.
+        box = clip_box(tuple(slice(side.start - 1, side.stop + 1) for side in box), own.shape) or box
+        reached = clip_box(transform.origin_of(box), target.shape) or (slice(0, 1),) * 3
+        to_box = transform.then(scaling(1, [-side.start for side in box]))
+        return Volume(to_box.labels(labels.on(own.crop(box)).array, reached), target.crop(reached))
+
+    def labels() -> Segmentation:
+        segmentation = atlas.labels.read()
+        return replace(segmentation, grid=grid, layers=tuple(map(layer, segmentation.layers)))
+
+    def coverage() -> Volume:
+        if atlas.coverage:
+            known, to_known = atlas.coverage.read().on(own).array != 0, transform
+        else:  # one voxel as large as the whole scan
+            sizes = np.array(own.shape)
+            known, to_known = np.ones((1, 1, 1), bool), transform.then(scaling(1 / sizes, 0.5 / sizes - 0.5))
+        return Volume(to_known.labels(known, whole(target.shape)), target).on(grid)
+
+    return replace(
+        atlas,
+        labels=Source(atlas.labels.name, grid, labels, atlas.labels.files),
+        images=tuple(map(image, atlas.images)),
+        coverage=Source(atlas.name, grid, coverage),
+    )
+
+
+def in_world(transform: Transform, target: Grid, atlas: Grid) -> tuple[Array, Array, Grid]:
+    """In RAS mm: the 4 x 4 matrix from target to atlas, the displacements that precede it, and their grid."""
+    target, atlas = target.canonical(), atlas.canonical()
+    grid = Grid(transform.shifts.shape[:3], target.affine @ np.linalg.inv(transform.lattice))
+    shifts = np.einsum("ab,...b->...a", target.affine[:3, :3].astype(np.float32), transform.shifts)
+    return atlas.affine @ transform.matrix @ np.linalg.inv(target.affine), shifts, grid
