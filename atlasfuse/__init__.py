@@ -1,3 +1,41 @@
-"""Multi-atlas segmentation of NIfTI, NRRD and DICOM volumes."""
+"""Multi-atlas segmentation of NIfTI, NRRD and DICOM volumes. See docs/python.md.
+
+The names below are imported on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from atlasfuse.api import compare, fuse, read_image, read_labels, write
+    from atlasfuse.catalog import METHODS
+    from atlasfuse.errors import AtlasfuseError
+    from atlasfuse.pipeline import Result
+    from atlasfuse.scores import LabelScores
+    from atlasfuse.structures import Segmentation, Structure
+    from atlasfuse.volume import Grid, Volume
+
+__all__ = [
+    "METHODS",
+    "AtlasfuseError",
+    "Grid",
+    "LabelScores",
+    "Result",
+    "Segmentation",
+    "Structure",
+    "Volume",
+    "compare",
+    "fuse",
+    "read_image",
+    "read_labels",
+    "write",
+]
+_MODULES = {"METHODS": "catalog", "LabelScores": "scores", "Structure": "structures"}  # all else: api
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)

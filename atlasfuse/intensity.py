@@ -89,6 +89,14 @@ def _moments(samples: Array) -> tuple[float, float]:
 
 @kernel
 def _quantise(values: f32_1d, darkest: float, gain: float, offset: float, out: i16_1d) -> None:
+    floor, slope, intercept, most = (
+        np.float32(darkest),
+        np.float32(gain),
+        np.float32(offset),
+        np.float32(32767),
+    )
     for v in range(values.size):
-        value = values[v] if darkest < values[v] < np.inf else darkest
-        out[v] = np.int16(np.int32(np.rint(min(max(value * gain + offset, -32767.0), 32767.0))))
+        value = values[v] if (floor < values[v]) & (values[v] < np.float32(np.inf)) else floor
+        value = value * slope + intercept
+        value = most if value > most else -most if value < -most else value
+        out[v] = np.int32(np.rint(value))

@@ -46,7 +46,7 @@ class Result:
     @property
     def details(self) -> Mapping[str, Any]:
         """What the stages found, for the provenance file."""
-        found = [{"disputed_voxels": scores.voxels.size, **scores.details} for scores in self.scores]
+        found = [dict(scores.details) for scores in self.scores]
         return found[0] if len(found) == 1 else {"layers": found}
 
     @cached_property
@@ -100,7 +100,14 @@ def score_case(case: Case, recipe: Recipe, scores: LabelScores | None = None) ->
         history += (stage.name, *settings.items())
         scores = case.shared(history, lambda: _run_stage(stage, settings, case, scores))  # noqa: B023
     assert scores is not None
-    return replace(scores, details={"atlases_used": sorted(case.names), **scores.details})
+    return replace(
+        scores,
+        details={
+            "atlases_used": sorted(case.names),
+            "disputed_voxels": case.region.voxels.size,
+            **scores.details,
+        },
+    )
 
 
 def _run_stage(

@@ -140,7 +140,7 @@ class Volume:
             return Volume(overlap[1], grid)
         # Canonical grids are worked on in C order, and files are written in Fortran order.
         order: Any = "C" if grid.anatomical_axes == (0, 1, 2) else "F"
-        array = np.zeros(grid.shape, np.result_type(self.array.dtype, fill), order)
+        array = np.zeros(grid.shape, np.result_type(self.array.dtype, fill or False), order)
         if fill != 0:
             array[...] = fill
         if overlap is not None:

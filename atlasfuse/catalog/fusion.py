@@ -27,12 +27,12 @@ EDGE_SENSITIVITY = Option(
 
 # The measures have different ranges, so each has its own gain.
 DEFAULT_GAINS = {
-    ("global", "msd"): 3.0,
-    ("global", "ncc"): 6.0,
+    ("global", "msd"): 2.0,
+    ("global", "ncc"): 2.0,
     ("global", "mi"): 3.0,
-    ("local", "msd"): 2.0,
-    ("local", "ncc"): 4.0,
-    ("local", "mi"): 4.0,
+    ("local", "msd"): 1.0,
+    ("local", "ncc"): 2.0,
+    ("local", "mi"): 3.0,
 }
 DEFAULT_WINDOW = "2"
 
@@ -41,8 +41,8 @@ _LOCAL = {**_GLOBAL, WINDOW: DEFAULT_WINDOW}
 _VOTE = "atlasfuse.fusion.voting:vote"
 _SHAPE = "atlasfuse.fusion.shape:average_shapes"
 _MRF = "atlasfuse.fusion.mrf:regularise"
-_SMOOTH = {SMOOTH_WEIGHT: 0.3, NEIGHBORS: "6", SCALING: "scores", EDGE_SENSITIVITY: 0.0}
-_FULL = {**_SMOOTH, SMOOTH_WEIGHT: 0.2, PRIOR_WEIGHT: 0.5}
+_SMOOTH = {SMOOTH_WEIGHT: 0.2, NEIGHBORS: "6", SCALING: "scores", EDGE_SENSITIVITY: 0.0}
+_FULL = {**_SMOOTH, SMOOTH_WEIGHT: 0.1, PRIOR_WEIGHT: 0.5}
 _PAPER_SMOOTH = {SMOOTH_WEIGHT: None, SCALING: "paper"}  # the weights depend on the method
 _PAPER_FULL = {**_PAPER_SMOOTH, PRIOR_WEIGHT: None}
 

@@ -19,10 +19,11 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any, TypeVar, cast, get_type_hints
 
 from atlasfuse.jit import cache
-from atlasfuse.jit.types import SCALARS, flatten
+from atlasfuse.jit.types import SCALARS, flattener
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,20 +40,18 @@ def kernel(function: F, *, reassociate: bool = False) -> F:
     """Run this function as machine code."""
 
     @functools.cache
-    def prepare() -> tuple[Callable[..., int], list[Any], Any]:
+    def prepare() -> tuple[Callable[..., int], Callable[[Any], list[Any]], Any]:
         *parameters, returns = get_type_hints(function, include_extras=True).values()
-        return cache.load(function, parameters, returns, reassociate), parameters, returns
+        native = cache.load(function, parameters, returns, reassociate)
+        return native, flattener(GenericAlias(tuple, tuple(parameters))), returns
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         with _lock:
-            native, parameters, returns = prepare()
-        flat: list[Any] = []
-        for parameter, argument in zip(parameters, arguments, strict=True):
-            flatten(parameter, argument, flat)
+            native, flatten, returns = prepare()
         # numba's calling convention: a status comes back, and the result and any exception go to pointers.
         result = SCALARS.get(returns, ctypes.c_void_p)()
-        if native(ctypes.byref(result), ctypes.byref(ctypes.c_void_p()), *flat) > 0:
+        if native(ctypes.byref(result), ctypes.byref(ctypes.c_void_p()), *flatten(arguments)) > 0:
             raise RuntimeError(f"the kernel {function.__name__} raised an exception")
         return result.value if returns in SCALARS else None
 

@@ -16,6 +16,9 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean, type(None): numba.void}
 _registered: set[Callable[..., Any]] = set()
 
+# Our loops over a patch's side are a few turns long. Unrolled for long ones, they run and compile slower.
+llvm.set_option("", "-unroll-runtime=false")
+
 
 def compile_kernel(
     function: Callable[..., Any],

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -44,7 +45,6 @@ Triple = tuple[int, ...]  # three of them: a shape, a position or a radius, as z
 SCALARS: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_uint8}
 
 
-@functools.cache
 def members(parameter: Any) -> list[Any]:
     """The types in a tuple or NamedTuple type."""
     if parameter == Triple:
@@ -52,20 +52,23 @@ def members(parameter: Any) -> list[Any]:
     return list(get_args(parameter) or get_type_hints(parameter, include_extras=True).values())
 
 
-def flatten(parameter: Any, value: Any, flat: list[Any]) -> None:
-    """Check a value against its type, and append the machine words that numba expects for it."""
+@functools.cache
+def flattener(parameter: Any) -> Callable[[Any], list[Any]]:
+    """A function that checks a value against this type, and gives the machine words that numba expects."""
     if parameter in SCALARS:
-        flat.append(SCALARS[parameter](value))
-    elif get_origin(parameter) is Annotated:
-        dtype, dimensions = parameter.__metadata__
-        if value.dtype != dtype or value.ndim != dimensions or not value.flags.c_contiguous:
-            raise TypeError(
-                f"a kernel expected a C-ordered {dimensions}D {dtype.__name__} array, "
-                f"not {value.dtype} of shape {value.shape} and strides {value.strides}"
-            )
-        # No reference count and no parent; then the size, item size, address, shape and strides.
-        words = 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
-        flat.extend(map(ctypes.c_int64, words))
-    else:
-        for member, item in zip(members(parameter), value, strict=True):
-            flatten(member, item, flat)
+        return lambda value: [SCALARS[parameter](value)]
+    if get_origin(parameter) is Annotated:
+        return functools.partial(_flatten_array, *parameter.__metadata__)
+    parts = [flattener(member) for member in members(parameter)]
+    return lambda values: [word for part, value in zip(parts, values, strict=True) for word in part(value)]
+
+
+def _flatten_array(dtype: Any, dimensions: int, array: Array) -> list[Any]:
+    if array.dtype != dtype or array.ndim != dimensions or not array.flags.c_contiguous:
+        raise TypeError(
+            f"a kernel expected a C-ordered {dimensions}D {dtype.__name__} array, "
+            f"not {array.dtype} of shape {array.shape} and strides {array.strides}"
+        )
+    # No reference count and no parent; then the size, item size, address, shape and strides.
+    words = 0, 0, array.size, array.itemsize, array.ctypes.data, *array.shape, *array.strides
+    return list(map(ctypes.c_int64, words))

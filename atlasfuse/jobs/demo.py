@@ -1,12 +1,45 @@
 """The synthetic sample case: writing one, and running the whole job on the one that is bundled."""
 
+import shlex
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from atlasfuse.catalog import Recipe
+from atlasfuse.errors import log
+from atlasfuse.io.outputs import atomic_folder, check_outputs
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
+from atlasfuse.jobs.evaluate import Scoring, evaluate_files
+from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
 from atlasfuse.phantom import phantom, phantom_grid, phantom_structures
+from atlasfuse.report.tables import rows_table
 from atlasfuse.workers import Workers
+
+
+def run_demo(folder: Path, workers: Workers) -> str:
+    """Returns what to tell the user."""
+    package = Path(__file__).parents[1]
+    bundled = next(path for root in (package, package.parent) if (path := root / "sample_data").is_dir())
+    sample, labels, report = folder / "sample", folder / "labels.nii.gz", folder / "report.html"
+    target, names = sample / "target.nii.gz", sample / "label_names.csv"
+    check_outputs([], [], folders=[sample])
+    with atomic_folder(sample) as copy:
+        for file in filter(Path.is_file, bundled.rglob("*")):
+            (copy / file.parent.relative_to(bundled)).mkdir(exist_ok=True)
+            shutil.copyfile(file, copy / file.relative_to(bundled))
+
+    def announce(*words: object) -> None:
+        log.info("$ atlasfuse %s", shlex.join(map(str, words)))
+
+    announce("fuse", "--target", target, "--atlases", sample, "--label-table", names, "-o", labels)
+    fuse_files(InputPaths([target], sample, label_table=names), Recipe(), OutputPaths(labels), workers)
+    truth, outputs = sample / "truth.nii.gz", [folder / "scores.csv", report]
+    announce(
+        "evaluate", labels, truth, "--target", target, "--label-table", names, "-o", outputs[0], "-o", report
+    )
+    cohort = evaluate_files([labels], truth, target, "auto", Scoring(label_table=names), outputs, workers)
+    return f"{rows_table(cohort, cohort.rows())}\n\nThe data are synthetic. Open the report: {report}"
 
 
 def write_phantom_case(
@@ -31,3 +64,8 @@ def write_phantom_case(
     rows = [{"label": label, "name": s.name} for label, s in phantom_structures(structures).items()]
     write_table(folder / "label_names.csv", ["label", "name"], rows)
     write(0)
+
+
+def write_sample() -> None:
+    """Make sample_data/ anew, from the root of the checkout."""
+    write_phantom_case(Path("sample_data"), (64, 72, 40), (2.75, 2.75, 3.25), 8, 5, 0, Workers())

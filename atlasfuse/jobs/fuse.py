@@ -10,14 +10,14 @@ from typing import Any
 
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
-from atlasfuse.errors import AtlasfuseError, UsageError, collected_warnings
+from atlasfuse.errors import UsageError, collected_warnings
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import atomic_folder, check_outputs, provenance_path, write_text
-from atlasfuse.io.segmentations import check_segmentation_output, holds_overlap, write_segmentation
-from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.io.segmentations import check_overlap, check_segmentation_output, write_segmentation
+from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
 from atlasfuse.pipeline import Result, run
-from atlasfuse.prepare import Inputs, Prepared, prepare
+from atlasfuse.prepare import Inputs, prepare
 from atlasfuse.workers import Workers
 
 PROVENANCE_FORMAT = 1
@@ -98,7 +98,10 @@ class OutputPaths:
         if self.save_contours and recipe.refine not in ("gp", "spectral"):
             raise UsageError("--save-contours needs a refinement that finds contours: gp or spectral.")
         check_segmentation_output(self.output, reference=next(iter(paths.target), None))
-        check_outputs(self.files(), [*paths.files(inputs), *more_inputs])
+        for path in self.maps.values():
+            check_volume_output(path)
+        folders = [self.save_probabilities] if self.save_probabilities else []
+        check_outputs(self.files(), [*paths.files(inputs), *more_inputs], folders=folders)
 
 
 def fuse_files(
@@ -117,7 +120,8 @@ def fuse_files(
         inputs = paths.open()
         outputs.check(paths, inputs, recipe)
         prepared = prepare(align(inputs) if align else inputs, [recipe], workers, frozenset(outputs.maps))
-        _check_overlap(prepared, outputs)
+        if prepared.overlap and not outputs.flatten:
+            check_overlap(outputs.output, prepared.overlap, prepared.structures)
         result = run(prepared, recipe)
         provenance = describe(result, recipe, paths.describe(inputs), warnings) | dict(notes or {})
     save(result, provenance, paths, outputs, workers)
@@ -159,15 +163,6 @@ def save(
         segmentation = replace(segmentation, layers=(result.labels,))
     write_text(provenance_path(outputs.output), json.dumps(provenance, indent=2, ensure_ascii=False) + "\n")
     write_segmentation(outputs.output, segmentation, reference=target)
-
-
-def _check_overlap(prepared: Prepared, outputs: OutputPaths) -> None:
-    if prepared.overlap and not outputs.flatten and not holds_overlap(outputs.output):
-        first, second = (prepared.structures[label].name for label in prepared.overlap)
-        raise AtlasfuseError(
-            f"{first} and {second} overlap in the atlases, and {outputs.output} can hold only one label in a "
-            "voxel. Write a .seg.nrrd, a folder of masks or an RTSTRUCT, or give --flatten to let the smaller win."
-        )
 
 
 def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:

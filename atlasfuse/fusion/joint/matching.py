@@ -28,6 +28,8 @@ from atlasfuse.volume import Array
 
 # What is known at each place in a window: its intensity, and two facts about the patch with that corner.
 VALUE, SUM, INVERSE_NORM = range(3)
+_PLANE = TILE_HEIGHT * ROW
+_OFFSET, _PARTIAL = _PLANE, 2 * _PLANE  # where these follow a plane's best scores
 _ROUNDING = 1e-6  # of a sum of squares in float32; a variance below this share of it is noise
 _NEARNESS = 3e-6  # share of a score lost per squared voxel of offset, so that the nearest wins a tie
 
@@ -38,7 +40,7 @@ class _Scratch(NamedTuple):
     target: f32_5d  # (C, 3, depth, height, ROW) aligned with the tile
     atlas: f32_5d  # the same, for the present offset along x
     columns: f32_3d  # (patch depth, TILE_HEIGHT, ROW) products summed along y, for the last few planes
-    scores: f32_4d  # (3, TILE_DEPTH, TILE_HEIGHT, ROW) the best, its offset, and the sum over channels
+    scores: f32_4d  # (TILE_DEPTH, 3, TILE_HEIGHT, ROW) the best, its offset, and the sum over channels
     rows: i32_2d  # (depth, 4) the rows that a plane scores, and the rows whose products it supplies
 
 
@@ -52,7 +54,7 @@ class Matcher:
             aligned((channels, 3, depth, height, ROW)),
             aligned((channels, 3, depth, height, ROW)),
             aligned((2 * window.patch[0] + 1, TILE_HEIGHT, ROW)),
-            aligned((3, TILE_DEPTH, TILE_HEIGHT, ROW)),
+            aligned((TILE_DEPTH, 3, TILE_HEIGHT, ROW)),
             np.zeros((depth, 4), np.int32),
         )
 
@@ -69,7 +71,8 @@ def _match(window: Window, tile: Tile, scratch: _Scratch, corners: i32_2d) -> No
     _plan_rows(window, tile, scratch.rows)
     for image in range(atlases, -1, -1):  # the target first
         _describe(window, tile, image, scratch)
-        scratch.scores[0][:] = -np.inf
+        for z in range(tile.shape[0]):
+            scratch.scores[z, 0][:] = -np.inf
         for x in range(sx, sx + 1) if image == atlases else range(2 * sx + 1):
             _align(window, tile, scratch.described, x, scratch.target if image == atlases else scratch.atlas)
             if image < atlases:
@@ -80,7 +83,7 @@ def _match(window: Window, tile: Tile, scratch: _Scratch, corners: i32_2d) -> No
         if image < atlases:
             for v in range(corners.shape[0]):
                 z, y, x = tile.centres[v, 0], tile.centres[v, 1], tile.centres[v, 2]
-                corners[v, image] = flat(window, z, y, x) + int(scratch.scores[1, z, y, x])
+                corners[v, image] = flat(window, z, y, x) + int(scratch.scores[z, 1, y, x])
 
 
 @step
@@ -166,38 +169,45 @@ def _try_offset(
     window: Window, tile: Tile, scratch: _Scratch, channel: int, offset: tuple[int, int, int]
 ) -> None:
     (rz, ry, rx), (sz, sy, sx), (oz, oy, ox) = window.patch, window.search, offset
-    target, atlas, columns, scores = (
-        scratch.target[channel],
-        scratch.atlas[channel],
-        scratch.columns,
-        scratch.scores,
-    )
+    target, atlas, columns = scratch.target[channel], scratch.atlas[channel], scratch.columns
     nearness = splat(1 - _NEARNESS * ((oz - sz) ** 2 + (oy - sy) ** 2 + (ox - sx) ** 2), ROW)
     this_offset, channels, newest = splat(flat(window, oz, oy, ox), ROW), scratch.target.shape[0], 0
     for plane in range(tile.shape[0] + 2 * rz):
         rows = scratch.rows[plane]
         _sum_along_y(
-            target[VALUE, plane + sz, sy], atlas[VALUE, plane + oz, oy], ry, rows[2], rows[3], columns[newest]
+            target[VALUE, plane + sz, sy],
+            atlas[VALUE, plane + oz, oy],
+            ry,
+            rows[2],
+            rows[3],
+            columns[newest, 0],
         )
         newest = 0 if newest == 2 * rz else newest + 1
         z = plane - 2 * rz
         if z < 0:
             continue
-        for y in range(scratch.rows[z, 0], scratch.rows[z, 1]):
-            products = _sum_along_x(_sum_along_z(columns, y, rz), rx)
-            means = load(target, (SUM, z + sz, y + sy, 0), ROW) * load(atlas, (SUM, z + oz, y + oy, 0), ROW)
+        target_sum, target_norm = target[SUM, z + sz, sy], target[INVERSE_NORM, z + sz, sy]
+        atlas_sum, atlas_norm = atlas[SUM, z + oz, oy], atlas[INVERSE_NORM, z + oz, oy]
+        scores = scratch.scores[z, 0, 0]
+        for i in range(scratch.rows[z, 0] * ROW, scratch.rows[z, 1] * ROW, ROW):
+            products = _sum_along_x(_sum_along_z(columns[0, 0], i, rz), rx)
+            covariance = products - load(target_sum, (i,), ROW) * load(atlas_sum, (i,), ROW)
             # With one channel the target's norm is the same for every offset, and can be left out.
-            score = (products - means) * load(atlas, (INVERSE_NORM, z + oz, y + oy, 0), ROW) * nearness
+            score = covariance * (load(atlas_norm, (i,), ROW) * nearness)
             if channels > 1:
-                score *= load(target, (INVERSE_NORM, z + sz, y + sy, 0), ROW)
+                score *= load(target_norm, (i,), ROW)
                 if channel > 0:
-                    score += load(scores, (2, z, y, 0), ROW)
+                    score += load(scores, (i + _PARTIAL,), ROW)
                 if channel < channels - 1:
-                    store(scores, (2, z, y, 0), score)
+                    store(scores, (i + _PARTIAL,), score)
                     continue
-            best = load(scores, (0, z, y, 0), ROW)
-            store(scores, (1, z, y, 0), if_greater(score, best, this_offset, load(scores, (1, z, y, 0), ROW)))
-            store(scores, (0, z, y, 0), if_greater(score, best, score, best))
+            best = load(scores, (i,), ROW)
+            store(
+                scores,
+                (i + _OFFSET,),
+                if_greater(score, best, this_offset, load(scores, (i + _OFFSET,), ROW)),
+            )
+            store(scores, (i,), if_greater(score, best, score, best))
 
 
 @step
@@ -209,15 +219,15 @@ def _sum_along_y(target: Array, atlas: Array, radius: int, first: int, stop: int
     for y in range(first, stop):
         entering = (y + 2 * radius) * ROW
         total = multiply_add(load(target, (entering,), ROW), load(atlas, (entering,), ROW), total)
-        store(out, (y, 0), total)
+        store(out, (y * ROW,), total)
         total -= load(target, (y * ROW,), ROW) * load(atlas, (y * ROW,), ROW)
 
 
 @step
-def _sum_along_z(columns: Array, y: int, radius: int) -> Vector:
-    total = load(columns, (0, y, 0), ROW)
+def _sum_along_z(columns: Array, i: int, radius: int) -> Vector:
+    total = load(columns, (i,), ROW)
     for plane in range(1, 2 * radius + 1):
-        total += load(columns, (plane, y, 0), ROW)
+        total += load(columns, (i + plane * _PLANE,), ROW)
     return total
 
 

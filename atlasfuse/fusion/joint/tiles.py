@@ -17,7 +17,7 @@ from atlasfuse.volume import Array, bounding_box
 
 ROW = 32  # a row of patches is one vector of this width, so a tile is 2 patch radii narrower
 TILE_DEPTH, TILE_HEIGHT = 16, 16
-NO_LABEL = 0  # the slot of abstentions, and of voxels beyond the edge
+NO_LABEL, BEYOND = 0, 1  # the slots of abstentions, and of voxels past the edge: background, as in ANTs
 
 
 class Tile(NamedTuple):
@@ -73,7 +73,7 @@ class Windows:
         target, images = self.case.intensities()
         _copy_images(images, 0, tile, self.window)
         _copy_images(target[None], len(images), tile, self.window)
-        codes = np.empty(self.case.values.size + 1, CODE)
+        codes = np.empty(self.case.values.size + 2, CODE)
         self.codes = codes[: _copy_labels(self.case.labels, tile, self.window, self._slot_of, codes)]
 
 
@@ -127,9 +127,9 @@ def _copy_labels(labels: u16_4d, tile: Tile, window: Window, slot_of: u16_1d, co
         _reach(window, tile, 1),
         _reach(window, tile, 2),
     )
-    count = NO_LABEL + 1
+    count, codes[BEYOND] = BEYOND + 1, 0
     for i in range(labels.shape[0]):
-        window.slots[i][:] = NO_LABEL
+        window.slots[i][:] = BEYOND
         for z in range(max(-z0, 0), min(depth, labels.shape[1] - z0)):
             for y in range(max(-y0, 0), min(height, labels.shape[2] - y0)):
                 row = labels[i, z0 + z, y0 + y, max(x0, 0) : x0 + width]
@@ -140,6 +140,6 @@ def _copy_labels(labels: u16_4d, tile: Tile, window: Window, slot_of: u16_1d, co
                         slot_of[code], codes[count] = count, code
                         count += 1
                     out[x] = slot_of[code]
-    for slot in range(NO_LABEL + 1, count):
+    for slot in range(BEYOND + 1, count):
         slot_of[codes[slot]] = NO_LABEL
     return count

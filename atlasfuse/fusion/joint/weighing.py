@@ -12,6 +12,7 @@ from atlasfuse.jit.types import f32_1d, f32_2d, f32_3d, i16_3d, i32_1d, i32_2d
 from atlasfuse.volume import Array
 
 _CHUNK = 8  # intensities copied at once
+_SAME_LEVEL = 250  # intensity steps: 31 HU, or a quarter of an MRI's standard deviation
 _SMALLEST_ALPHA = 1e-5  # keeps the system solvable in float32 when atlases are identical
 
 
@@ -64,7 +65,8 @@ def _weigh(
         batch = range(first, min(first + LANES, corners.shape[0]))
         for v in batch:
             _pack_patches(window, scratch, own_corner(window, tile, v), corners[v])
-            _find_errors(scratch, _patch_size(window))
+            for i in range(corners.shape[1]):
+                _find_errors(scratch, i, _patch_size(window))
             _multiply_errors(scratch.errors, corners.shape[1], scratch.products)
             _enter_system(window, scratch, own_corner(window, tile, v), corners[v], v - first)
         _raise_and_regularise(
@@ -90,41 +92,44 @@ def _votes(window: Window, atlas: int, corner: int) -> bool:
 
 @step
 def _pack_patches(window: Window, scratch: _Scratch, own: int, corners: Array) -> None:
-    for i in range(corners.size + 1):
-        if i < corners.size and not _votes(window, i, corners[i]):
+    """The target's first: if it is flat, it has no best match, and the atlases stay in place."""
+    target = corners.size
+    for i in range(target, -1, -1):
+        if i < target and not (scratch.textured[target] and _votes(window, i, corners[i])):
             corners[i] = own
-        corner = corners[i] if i < corners.size else own
+        corner = corners[i] if i < target else own
         for c in range(window.images.shape[1]):
             image, packed = window.images[i, c, 0, 0], scratch.packed[i, c]
             for k in range(scratch.chunks.shape[0]):
                 move(image, (corner + scratch.chunks[k, 0],), packed, (scratch.chunks[k, 1],), _CHUNK)
+        if i == target:
+            _find_errors(scratch, target, _patch_size(window))
 
 
 @step
-def _find_errors(scratch: _Scratch, size: int) -> None:
+def _find_errors(scratch: _Scratch, i: int, size: int) -> None:
     target, (_, channels, padded) = scratch.packed.shape[0] - 1, scratch.errors.shape
-    for i in range(target, -1, -1):
-        scratch.textured[i] = 0
-        for c in range(channels):
-            # Measured from one of its own voxels, a flat patch is exactly 0 and no variance is lost.
-            level = splat(scratch.packed[i, c, 0], LANES)
-            sums = squares = splat(0, LANES)
-            for p in range(0, padded, LANES):
-                value = (load(scratch.packed, (i, c, p), LANES) - level) * load(scratch.in_patch, (p,), LANES)
-                store(scratch.errors, (i, c, p), value)
-                sums, squares = sums + value, multiply_add(value, value, squares)
-            mean = total(sums) / np.float32(size)
-            spread = total(squares) - mean * mean * np.float32(size)
-            scratch.textured[i] |= spread > 0
-            scale = np.sqrt(np.float32(size - 1) / spread) if spread > 0 else np.float32(0)
-            for p in range(0, padded, LANES):
-                value = load(scratch.errors, (i, c, p), LANES) - splat(mean, LANES) * load(
-                    scratch.in_patch, (p,), LANES
-                )
-                value *= splat(scale, LANES)
-                if i < target:
-                    value = magnitude(value - load(scratch.errors, (target, c, p), LANES))
-                store(scratch.errors, (i, c, p), value)
+    scratch.textured[i] = 0
+    for c in range(channels):
+        # Measured from one of its own voxels, a flat patch is exactly 0 and no variance is lost.
+        level = splat(scratch.packed[i, c, 0], LANES)
+        sums = squares = splat(0, LANES)
+        for p in range(0, padded, LANES):
+            value = (load(scratch.packed, (i, c, p), LANES) - level) * load(scratch.in_patch, (p,), LANES)
+            store(scratch.errors, (i, c, p), value)
+            sums, squares = sums + value, multiply_add(value, value, squares)
+        mean = total(sums) / np.float32(size)
+        spread = total(squares) - mean * mean * np.float32(size)
+        scratch.textured[i] |= spread > 0
+        scale = np.sqrt(np.float32(size - 1) / spread) if spread > 0 else np.float32(0)
+        for p in range(0, padded, LANES):
+            value = load(scratch.errors, (i, c, p), LANES) - splat(mean, LANES) * load(
+                scratch.in_patch, (p,), LANES
+            )
+            value *= splat(scale, LANES)
+            if i < target:
+                value = magnitude(value - load(scratch.errors, (target, c, p), LANES))
+            store(scratch.errors, (i, c, p), value)
 
 
 @step
@@ -146,17 +151,26 @@ def _multiply_errors(errors: Array, atlases: int, products: Array) -> None:
 
 @step
 def _enter_system(window: Window, scratch: _Scratch, own: int, corners: Array, lane: int) -> None:
-    """A flat patch says nothing, so its atlas gets a right-hand side of 0 and no ties to the others."""
+    """An atlas that does not count gets a right-hand side of 0 and no ties to the others."""
     atlases, systems = corners.size, scratch.systems
     for i in range(atlases):
         for j in range(i + 1):
             systems[i, j, lane] = scratch.products[i, j]
     for i in range(atlases):
-        counts = scratch.textured[i] and scratch.textured[atlases] and _votes(window, i, own)
+        counts = _votes(window, i, own) and (scratch.textured[i] or _is_same_flat(scratch, i, atlases))
         systems[atlases, i, lane] = 1 if counts else 0
         if not counts:
             for j in range(atlases):
                 systems[max(i, j), min(i, j), lane] = 0
+
+
+@step
+def _is_same_flat(scratch: _Scratch, i: int, target: int) -> bool:
+    """Z-scores hide a flat patch's level. It matches only a flat target of about that level, as air does air."""
+    return (
+        not scratch.textured[target]
+        and abs(scratch.packed[i, 0, 0] - scratch.packed[target, 0, 0]) < _SAME_LEVEL
+    )
 
 
 @step

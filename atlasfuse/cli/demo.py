@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import click
+
+from atlasfuse.cli.common import PATH, command
+from atlasfuse.workers import Workers
+
+
+@command
+@click.argument("folder", metavar="DIR", type=PATH)
+def demo(folder: Path, workers: Workers) -> None:
+    """Run the whole job on a bundled synthetic head-and-neck CT.
+
+    Copies the sample case to DIR/sample, fuses its atlases, and measures the result against its truth.
+
+    \b
+    Example:
+      atlasfuse demo try-it
+    """
+    from atlasfuse.jobs.demo import run_demo
+
+    click.echo(run_demo(folder, workers))
