@@ -1,0 +1,34 @@
+"""A Gaussian blur of the probabilities: the control that the contours have to beat."""
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+from atlasfuse.case import Case
+from atlasfuse.refine.masks import LabelMap, box_around, corner_of, from_label_maps, label_maps
+from atlasfuse.refine.prior import contour_scale
+from atlasfuse.scores import LabelScores
+from atlasfuse.volume import grow_box
+
+WIDTH = 0.6  # in contour scales
+_FLOOR = 1e-3  # smaller probabilities are dropped
+
+
+def blur(
+    scores: LabelScores, case: Case, *, blur_sigma: float | None, background_weight: float
+) -> LabelScores:
+    """Each label's map convolved with a Gaussian whose standard deviation is `blur_sigma` mm."""
+    sigmas = (blur_sigma or WIDTH * contour_scale(case.shape, case.spacing)) / np.array(case.spacing)
+    radius = np.ceil(4 * sigmas).astype(int).tolist()
+
+    def smooth(label: LabelMap) -> LabelMap:
+        places = np.array(np.unravel_index(label[1], case.shape))
+        box = grow_box(box_around(places), radius, case.shape)
+        corner = corner_of(box)
+        dense = np.zeros([side.stop - side.start for side in box], np.float32)
+        dense[*(places - corner)] = label[2]
+        dense = gaussian_filter(dense, sigmas, mode="nearest")
+        kept = np.nonzero(dense > _FLOOR)
+        return label[0], np.ravel_multi_index(tuple(kept + corner), case.shape), dense[kept]
+
+    maps = label_maps(scores, np.ones(case.shape, bool))
+    return from_label_maps(scores.labels(), case.workers.map(smooth, maps, "Blurring"), background_weight)

@@ -1,0 +1,131 @@
+"""Random-forest labelling: each block of the region has a forest, learned from the atlases there."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+from sklearn.tree import DecisionTreeClassifier
+
+from atlasfuse.case import Case
+from atlasfuse.catalog.base import Radius
+from atlasfuse.refine.masks import box_around, corner_of, places_in
+from atlasfuse.refine.regions import Entries, axial_patch, gathered, region_boxes, voxels_to_label
+from atlasfuse.scores import ABSTAIN, LabelScores
+from atlasfuse.volume import Array, Box, grow_box
+from atlasfuse.workers import Workers
+
+BLOCK_VOXELS = 10_000
+SAMPLES = 300_000  # for one tree of every block together
+TREE_SAMPLES = 2_000, 10_000  # the least and the most for one tree
+POOL = 8  # a block's trees draw their samples from this many times as many
+SMOOTHING = 1.0, 2.0  # of the context's intensities, in mean voxel edges
+LEAF = 8
+_OVERLAP = 2, 2, 2  # voxels around a block that it learns from too
+_FLOOR = 1e-3  # smaller probabilities are dropped
+_BATCH = 16  # trees whose predictions are held at once
+
+
+def random_forest(
+    case: Case,
+    *,
+    patch_radius: Radius | None,
+    trees: int,
+    features: int,
+    context: bool,
+    margin: float,
+    seed: int,
+) -> LabelScores:
+    """The mean of the trees' class fractions. `features` are tried at each split; 0 means the square root.
+
+    Without `context` a forest sees patches alone, and each separate part of the region is one block.
+    """
+    patch = axial_patch(case, patch_radius, (1, 1, 1) if context else (1, 3, 3))
+    wanted = voxels_to_label(case, margin)
+    parts = [places_in(wanted, box) for box in region_boxes(wanted)]
+    blocks = [block for part in parts for block in _split(part, case.spacing)] if context else parts
+    samples = int(np.clip(SAMPLES // max(len(blocks), 1), *TREE_SAMPLES))
+    many = len(blocks) >= 4 * case.workers.threads
+    over_blocks, over_trees = (
+        (case.workers, Workers(1)) if many else (Workers(1, case.workers.progress), case.workers)
+    )
+
+    def label(number: int) -> Entries | None:
+        places, random = blocks[number], np.random.default_rng([seed, number])
+        near = grow_box(box_around(places), _OVERLAP, case.shape)
+        known = places_in(wanted, near)
+        codes = case.labels[:, *known]
+        usable = np.flatnonzero(codes != ABSTAIN)
+        if not usable.size:
+            return None
+        chosen = np.sort(random.choice(usable, min(usable.size, POOL * samples), replace=False))
+        atlases, columns = np.divmod(chosen, known.shape[1])
+        classes, answers = np.unique(codes.ravel()[chosen], return_inverse=True)
+        box = grow_box(near, np.maximum(patch, 4).tolist(), case.shape)
+        describe = _Features(case, box, patch, classes if context else None)
+        examples = np.concatenate([describe(i, known[:, columns[atlases == i]]) for i in np.unique(atlases)])
+        questions = describe(None, places)
+
+        def grow(tree_seed: int) -> tuple[Array, Array]:
+            drawn = np.random.default_rng(tree_seed).integers(len(answers), size=min(samples, len(answers)))
+            tree = DecisionTreeClassifier(
+                max_features=min(features, examples.shape[1]) or "sqrt",
+                min_samples_leaf=LEAF if context else 1,
+                random_state=tree_seed,
+            ).fit(examples[drawn], answers[drawn], check_input=False)
+            return tree.classes_, tree.predict_proba(questions, check_input=False).T.astype(np.float32)
+
+        total = np.zeros((classes.size, len(questions)), np.float32)
+        seeds = random.integers(2**31, size=trees).tolist()
+        for start in range(0, trees, _BATCH):
+            for seen, fractions in over_trees.map(grow, seeds[start : start + _BATCH]):
+                total[seen] += fractions
+        kept = np.nonzero(total >= np.minimum(_FLOOR * trees, total.max(0)))
+        return np.ravel_multi_index(tuple(places), case.shape)[kept[1]], classes[kept[0]], total[kept]
+
+    return gathered(case, [*filter(None, over_blocks.map(label, range(len(blocks)), "Growing forests"))])
+
+
+def _split(places: Array, spacing: tuple[float, ...]) -> list[Array]:
+    """Halve (3, n) indices across their longest extent until the parts are small enough."""
+    if places.shape[1] <= BLOCK_VOXELS:
+        return [places]
+    order = np.argsort(places[np.argmax(places.std(1) * spacing)], kind="stable")
+    return [block for half in np.array_split(order, 2) for block in _split(places[:, half], spacing)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Features:
+    """Describes voxels in a box by their patches and, if `classes` are given, their context."""
+
+    case: Case
+    box: Box
+    patch: tuple[int, ...]
+    classes: Array | None
+
+    def __call__(self, atlas: int | None, places: Array) -> Array:
+        """(n, F) float32 for (3, n) indices in an atlas or, if that is None, in the target."""
+        target, images = self.case.intensities()
+        image = (target if atlas is None else images[atlas])[:, *self.box].astype(np.float32)
+        at = places - corner_of(self.box)
+        padded = np.pad(image, [(0, 0), *((r, r) for r in self.patch)], "edge")
+        offsets = np.ravel_multi_index(np.nonzero(np.ones(2 * np.array(self.patch) + 1)), padded.shape[1:])
+        patches = offsets[:, None] + np.ravel_multi_index(tuple(at), padded.shape[1:])
+        columns = [row for channel in padded for row in channel.ravel()[patches]]
+        if self.classes is not None:
+            columns += [*at, *(column for channel in image for column in self._surroundings(channel, at))]
+            # An atlas is described by the others' votes, as the target will be.
+            votes = np.delete(self.case.labels[:, *places], [] if atlas is None else [atlas], 0)
+            voters = np.maximum((votes != ABSTAIN).sum(0), 1)
+            columns += [(votes == code).sum(0) / voters for code in self.classes]
+        return np.ascontiguousarray(np.array(columns, np.float32).T)
+
+    def _surroundings(self, channel: Array, at: Array) -> list[Array]:
+        """At each scale: the smoothed intensity, its difference from the voxel's own, and its slopes."""
+        edges, columns = np.array(self.case.spacing), []
+        for scale in SMOOTHING:
+            smooth = gaussian_filter(
+                channel, scale * edges.prod() ** (1 / 3) / edges, mode="nearest", truncate=2
+            )
+            slopes = [np.gradient(smooth, axis=axis) for axis in range(3) if smooth.shape[axis] > 1]
+            columns += [part[*at] for part in (smooth, channel - smooth, *slopes)]
+        return columns

@@ -1,0 +1,130 @@
+"""Gaussian process regression on the label maps (Wachinger, Sharp and Golland, 2013)."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from atlasfuse.case import Case
+from atlasfuse.jit.simd import LANES
+from atlasfuse.refine.kernel import Kernel
+from atlasfuse.refine.masks import LabelMap, from_label_maps, label_maps
+from atlasfuse.refine.prior import Prior
+from atlasfuse.scores import LabelScores
+from atlasfuse.volume import Array
+from atlasfuse.workers import Workers
+
+TOLERANCE = 0.01  # of the residual at any voxel; smaller means are dropped too
+MAX_ITERATIONS = 1000
+PROBES = 64, 4096  # the fewest and the most, for the variance
+_PROBE_BUDGET = 2e8  # probes times strips times neighbours, which small regions may spend on being exact
+
+
+def gaussian_process(
+    scores: LabelScores,
+    case: Case,
+    *,
+    rho: float,
+    noise_variance: float,
+    reach: float | None,
+    contour_scale: float | None,
+    across_slices: bool,
+    background_weight: float,
+) -> LabelScores:
+    """The posterior mean of every label's map (eq. 3), clipped at 0 and normalised."""
+    prior = Prior(case, scores, rho, reach, contour_scale, across_slices)
+    maps = {"uncertainty": np.zeros(case.shape, np.float32)} if "uncertainty" in case.wanted else {}
+    if not prior.region.any():
+        return prior.described(scores, **maps)
+    kernel = prior.kernel()
+
+    def regress(label: LabelMap) -> LabelMap:
+        # Far from where a label was proposed, both its map and its posterior mean are 0.
+        strips, observed = kernel.around(*label[1:], prior.radius)
+        mean = posterior_mean(kernel.products(strips)[1], observed, noise_variance)
+        kept = mean > TOLERANCE
+        return label[0], kernel.voxels(strips)[kept], mean[kept]
+
+    largest_first = sorted(label_maps(scores, prior.region), key=lambda label: -label[1].size)
+    means = case.workers.map(regress, largest_first, "Refining")
+    refined = from_label_maps(scores.labels(), means, background_weight)
+    if maps:
+        maps["uncertainty"] = posterior_variance(kernel, noise_variance, case.workers)
+    return prior.described(refined, **maps)
+
+
+def posterior_mean(
+    times_k: Callable[[Array], Array], observed: Array, noise: float, tolerance: float = TOLERANCE
+) -> Array:
+    """K (K + noise I)^-1 observed, by conjugate gradients."""
+    mean, residual, direction = np.zeros_like(observed), observed.copy(), observed.copy()
+    size = _dot(residual, residual)
+    for _ in range(MAX_ITERATIONS):
+        if max(residual.max(), -residual.min()) <= tolerance:
+            break
+        smoothed = times_k(direction)
+        length = size / (_dot(direction, smoothed) + noise * _dot(direction, direction))
+        smoothed *= length
+        mean += smoothed
+        residual -= smoothed
+        residual -= length * noise * direction
+        size, before = _dot(residual, residual), size
+        direction *= size / before
+        direction += residual
+    return mean
+
+
+def posterior_variance(kernel: Kernel, noise: float, workers: Workers, probes: int | None = None) -> Array:
+    """(Z, Y, X) the diagonal of eq. 4, which is that of noise K (K + noise I)^-1; 0 outside the region.
+
+    Each probe holds random signs on one coarse lattice of voxels, so a voxel's estimate is disturbed only by
+    covariances a lattice step away. With as many probes as voxels it is exact.
+    """
+    strips, inside = np.arange(len(kernel.strips)), kernel.scales > 0
+    voxels = kernel.voxels(strips)[inside]
+    probes = probes or int(np.clip(_PROBE_BUDGET / (kernel.weights.size / LANES), *PROBES))
+    places = np.array(np.unravel_index(voxels, kernel.shape))
+    periods = _lattice(kernel.offsets.max(0), np.ptp(places, axis=1) + 1, probes)
+    lattices = np.full(inside.shape, -1)
+    lattices[inside] = np.ravel_multi_index(tuple(places % periods[:, None]), tuple(periods))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), inside.shape)
+    found = np.zeros(inside.shape, np.float32)
+
+    def probe(first: int, stop: int) -> None:
+        times_k = kernel.products(strips)[1]
+        for lattice in range(first, stop):
+            own = lattices == lattice
+            found[own] = (posterior_mean(times_k, signs * own, noise, TOLERANCE / 10) * signs)[own]
+
+    workers.spans(probe, int(periods.prod()), 8, "Estimating the variance")
+    variance = np.zeros(kernel.shape, np.float32)
+    variance.ravel()[voxels] = np.clip(noise * found[inside], 0, 1)
+    return variance
+
+
+def draw_samples(kernel: Kernel, count: int, seed: int) -> Array:
+    """(count, Z, Y, X) samples of GP(0, K): B times white noise."""
+    strips, inside = np.arange(len(kernel.strips)), kernel.scales > 0
+    times_b, random = kernel.products(strips)[0], np.random.default_rng(seed)
+    samples = np.zeros((count, math.prod(kernel.shape)), np.float32)
+    for sample in samples:
+        sample[kernel.voxels(strips)[inside]] = times_b(random.standard_normal(inside.shape, np.float32))[
+            inside
+        ]
+    return samples.reshape(count, *kernel.shape)
+
+
+def _lattice(radius: Array, extent: Array, probes: int) -> Array:
+    """The longest steps, in proportion to the kernel's radius, that make at most this many lattices."""
+    periods = np.ones(3, np.int64)
+    while True:
+        growing = [a for a in range(3) if radius[a] and periods[a] < extent[a]]
+        growing = [a for a in growing if periods.prod() // periods[a] * (periods[a] + 1) <= probes]
+        if not growing:
+            return periods
+        periods[min(growing, key=lambda a: periods[a] / (radius[a] + 0.5))] += 1
+
+
+def _dot(a: Array, b: Array) -> float:
+    """Not through BLAS, whose sums depend on its thread count."""
+    return float(np.einsum("ij,ij->", a, b))

@@ -1,0 +1,104 @@
+"""The contour-driven prior of one image, in the form that the Gaussian process and spectral voting share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from atlasfuse.case import Case
+from atlasfuse.refine.contours import contour_map, strongest_face
+from atlasfuse.refine.kernel import Kernel, neighborhood
+from atlasfuse.refine.masks import dilated, undecided
+from atlasfuse.scores import LabelScores
+from atlasfuse.volume import Array
+
+REACH = 2.5  # in contour scales
+
+
+def contour_scale(shape: Sequence[int], spacing: Sequence[float]) -> float:
+    """1 mm, or the mean voxel edge where that is longer: no contour is finer than the voxels."""
+    edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1]
+    return max(1.0, math.prod(edges) ** (1 / max(len(edges), 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Its arrays are the case's, except that an image of one plane is turned to be one slice."""
+
+    case: Case
+    scores: LabelScores | None  # None: the region is the whole image
+    rho: float
+    given_reach: float | None
+    given_scale: float | None
+    across_slices: bool
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The case's shape with its flat axes first, which moves no voxel in memory."""
+        return tuple(self.case.shape[axis] for axis in self._axes)
+
+    @cached_property
+    def _axes(self) -> list[int]:
+        return sorted(range(3), key=lambda axis: self.case.shape[axis] > 1)
+
+    @cached_property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(self.case.spacing[axis] for axis in self._axes)
+
+    @cached_property
+    def scale(self) -> float:
+        return self.given_scale or contour_scale(self.shape, self.spacing)
+
+    @cached_property
+    def reach(self) -> float:
+        return self.given_reach or REACH * self.scale
+
+    @cached_property
+    def coupled_spacing(self) -> tuple[float, ...]:
+        """Infinite along an axis on which voxels are not coupled."""
+        coupled = (self.across_slices and self.shape[0] > 1, True, True)
+        return tuple(edge if used else math.inf for edge, used in zip(self.spacing, coupled, strict=True))
+
+    @cached_property
+    def radius(self) -> list[int]:
+        """The reach in voxels."""
+        return neighborhood(self.coupled_spacing, self.reach)[0].max(0).tolist()
+
+    @cached_property
+    def region(self) -> Array:
+        """All within reach of a voxel whose label is in doubt or differs from its neighbour's."""
+        if self.scores is None:
+            return np.ones(self.shape, bool)
+        return dilated(undecided(self.scores).reshape(self.shape), self.radius)
+
+    @cached_property
+    def contours(self) -> Array:
+        assert self.case.target is not None
+        return contour_map(
+            self.case.target.reshape(-1, *self.shape),
+            self.region,
+            self.spacing,
+            scale=self.scale,
+            hounsfield=self.case.hounsfield,
+            across_slices=self.radius[0] > 0,
+            needed=np.ones(self.shape, bool) if "contours" in self.case.wanted else None,
+            workers=self.case.workers,
+        )
+
+    def kernel(self) -> Kernel:
+        return Kernel.build(
+            self.contours, self.region, self.coupled_spacing, self.rho, self.reach, self.case.workers
+        )
+
+    def described(self, scores: LabelScores, **maps: Array) -> LabelScores:
+        """`scores` with the scales in force, these maps and, if it is wanted, the contour map."""
+        if "contours" in self.case.wanted:
+            maps["contours"] = strongest_face(self.contours)
+        details = {
+            "reach_mm": round(self.reach, 3),
+            "contour_scale_mm": round(self.scale, 3),
+            "slices_coupled": self.radius[0] > 0,
+        }
+        return replace(scores, details=details, maps={k: v.reshape(self.case.shape) for k, v in maps.items()})
