@@ -69,11 +69,14 @@ def evaluate(
       atlasfuse evaluate jlf/ lwv/ truth/ --target images/ -o scores.csv -o report.html
     """
     from atlasfuse.jobs.evaluate import Scoring, check_complete, evaluate_files
-    from atlasfuse.report.tables import rows_table, summary_text
+    from atlasfuse.report.tables import rows_table, summary_table, summary_text
 
     cohort = evaluate_files(results, truth, target, folders, take(Scoring, options), outputs, workers)
     if outputs:
         log.info("%s", summary_text(cohort))
     else:
-        click.echo(f"{rows_table(cohort, cohort.rows())}\n\n{summary_text(cohort)}")
+        by_structure = [summary_table(cohort, list(cohort.structures))] if len(cohort.cases) > 1 else []
+        click.echo(
+            "\n\n".join(map(str, [rows_table(cohort, cohort.rows()), *by_structure, summary_text(cohort)]))
+        )
     check_complete(cohort)

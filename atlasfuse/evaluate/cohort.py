@@ -81,20 +81,28 @@ class Cohort:
         """What to call each label."""
         return dict(sorted({row.structure.label: row.structure.title for row in self.rows()}.items()))
 
+    @cached_property
+    def _rows_of(self) -> Mapping[tuple[str, int | None], list[Row]]:
+        """By method and label, where None stands for all labels."""
+        index = defaultdict(list)
+        for row in self.rows():
+            for label in None, row.structure.label:
+                index[row.method, label].append(row)
+        return index
+
     def scores(self, method: str, metric: str, label: int | None = None) -> dict[str, float]:
         """Each case's score, or its value for one label. A case whose truth lacks that is left out."""
-        scored = {
-            case: [s.values[metric] for s in found if s.in_truth and label in (None, s.label)]
-            for case, found in self.results[method].items()
-        }
-        return {case: Spread.of(values).mean for case, values in scored.items() if values}
+        scored = defaultdict(list)
+        for _, case, structure in self._rows_of[method, label]:
+            if structure.in_truth:
+                scored[case].append(structure.values[metric])
+        return {case: math.fsum(values) / len(values) for case, values in scored.items()}
 
     def spread(self, method: str, metric: str, label: int | None = None) -> Spread:
         return Spread.of(self.scores(method, metric, label).values())
 
     def statuses(self, method: str, label: int | None = None) -> Counter[str]:
-        found = itertools.chain(*self.results[method].values())
-        return Counter(s.status for s in found if label in (None, s.label))
+        return Counter(row.structure.status for row in self._rows_of[method, label])
 
     @cached_property
     def ranking(self) -> list[str]:

@@ -39,8 +39,11 @@ def cross_validate(
 ) -> tuple[Cohort, str]:
     """Returns the measurements and the command line of the best method."""
     found = open_folds(atlases)
-    imaged = all(fold.inputs.target and fold.inputs.atlases[0].images for fold in found.folds)
+    imaged = any(fold.inputs.target and fold.inputs.atlases[0].images for fold in found.folds)
     contest = Contest.parse(methods or (WITH_IMAGES if imaged else LABELS_ONLY), **settings)
+    for method, recipe in contest.recipes.items():
+        if recipe.images != "none" and not any(fold.inputs.target for fold in found.folds):
+            raise UsageError(f"{atlases} has no images, which {method} needs. Try {', '.join(LABELS_ONLY)}.")
     if register is None and not found.aligned:
         log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
     register = not found.aligned if register is None else register
@@ -67,7 +70,7 @@ def cross_validate(
     cohort = replace(cohort, subjects=subjects, pairs=contest.pairs or [(best, other) for other in others])
     command = _command(contest.recipes[best], atlases, found, register, scoring)
     described = {method: recipe.describe() for method, recipe in contest.recipes.items()}
-    save(cohort, pairing.trials, scoring, reports, workers, methods=described, command=command)
+    cohort = save(cohort, pairing.trials, scoring, reports, workers, methods=described, command=command)
     return cohort, command
 
 
@@ -164,8 +167,6 @@ def _noted(problems: list[str], where: str) -> Iterator[None]:
     """One bad case does not stop the others."""
     try:
         yield
-    except UsageError:
-        raise
     except AtlasfuseError as error:
         problems.append(f"{where}: {error}")
 

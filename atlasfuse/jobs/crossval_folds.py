@@ -48,6 +48,8 @@ def open_folds(path: Path) -> Folds:
             folds.append(_registered_case(folder))
         except AtlasfuseError as error:
             problems.append(f"{folder.name}: {error}")
+    if not folds:
+        raise AtlasfuseError(problems[0])
     return Folds(folds, problems, aligned=True, leave_one_out=False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,9 +19,9 @@ from atlasfuse.io.outputs import check_outputs, write_text
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate_inputs import Pairing, Trial, pair_files
 from atlasfuse.naming import name_key, unify
-from atlasfuse.report.evaluation import RESULT_COLOR, TRUTH_COLOR, evaluation_report
+from atlasfuse.report.evaluation import evaluation_report, picture
 from atlasfuse.report.page import Html
-from atlasfuse.report.pictures import MOST_PICTURES, Contour, three_planes
+from atlasfuse.report.pictures import MOST_PICTURES
 from atlasfuse.report.tables import COLUMNS, cohort_json, records
 from atlasfuse.structures import Segmentation, Structure
 from atlasfuse.workers import Workers
@@ -63,9 +64,7 @@ def evaluate_files(
             raise UsageError(f"{path} names no format of a report. Use .csv, .json or .html.")
     pairing = pair_files(results, truth, target, folders)
     check_outputs(outputs, [*pairing.files, *scoring.files, *filter(None, [target])])
-    cohort = measure_cohort(pairing, scoring, workers)
-    save(cohort, pairing.trials, scoring, outputs, workers)
-    return cohort
+    return save(measure_cohort(pairing, scoring, workers), pairing.trials, scoring, outputs, workers)
 
 
 def check_complete(cohort: Cohort) -> None:
@@ -148,48 +147,53 @@ def save(
     outputs: Sequence[Path],
     workers: Workers,
     **contest: Any,
-) -> None:
-    """Write each output in the format of its extension. `crossval` adds its `methods` and `command`."""
+) -> Cohort:
+    """Write each output in the format of its extension. `crossval` adds its `methods` and `command`.
+
+    Returns the cohort, with any image that could not be read among its problems.
+    """
+    figures: list[tuple[Row, Html]] = []
+    if any(path.suffix.lower() == ".html" for path in outputs):
+        pictured = cohort.ranking[: 1 if contest else MOST_PICTURES]
+        worst = [row for m in pictured for row in cohort.worst(m)[: MOST_PICTURES // len(pictured)]]
+        drawn = workers.map(lambda trial: _draw(trial, worst, scoring), trials, "Drawing")
+        figures = [figure for own, _ in drawn for figure in own]
+        figures.sort(key=lambda figure: figure[0].structure.values["dice"])
+        cohort = replace(cohort, problems=[*cohort.problems, *(text for _, own in drawn for text in own)])
     for path in outputs:
         if path.suffix.lower() == ".csv":
             write_table(path, COLUMNS, records(cohort))
         elif path.suffix.lower() == ".json":
             write_text(path, cohort_json(cohort, **contest))
         else:
-            pictured = cohort.ranking[: 1 if contest else MOST_PICTURES]
-            worst = [row for m in pictured for row in cohort.worst(m)[: MOST_PICTURES // len(pictured)]]
-            worst.sort(key=lambda row: row.structure.values["dice"])
-            figures = _figures(worst, trials, scoring, workers)
             write_text(path, evaluation_report(cohort, figures, contest.get("command", "")))
+    return cohort
 
 
-def _figures(
-    rows: Sequence[Row], trials: Sequence[Trial], scoring: Scoring, workers: Workers
-) -> list[tuple[Row, Html]]:
-    """Read again the few cases that are pictured, since a whole cohort would not fit in memory."""
-
-    def draw(trial: Trial) -> dict[int, Html]:
-        image, truth, drawn = trial.target.read() if trial.target else None, trial.truth.read(), {}
-        grid = truth.grid.canonical()
-        for method in {row.method for row in rows if row.case == trial.case}:
-            pair = unify([truth, trial.results[method].read()], *scoring.naming)
-            sides = [structure_runs(side, grid) for side in pair]
-            for index, row in enumerate(rows):
-                if (row.method, row.case) == (method, trial.case):
-                    runs = [side.get(_own_label(pair[0], pair[1], row.structure), NO_RUNS) for side in sides]
-                    drawn[index] = three_planes(
-                        image, grid, [*map(Contour, runs, (TRUTH_COLOR, RESULT_COLOR))]
-                    )
-        return drawn
-
-    shown = [trial for trial in trials if any(row.case == trial.case for row in rows)]
-    pictures = {i: picture for drawn in workers.map(draw, shown, "Drawing") for i, picture in drawn.items()}
-    return [(row, pictures[index]) for index, row in enumerate(rows)]
+def _draw(trial: Trial, rows: Sequence[Row], scoring: Scoring) -> tuple[list[tuple[Row, Html]], list[str]]:
+    """Picture those of the rows that are this case's. It is read again: a cohort would not fit in memory."""
+    rows = [row for row in rows if row.case == trial.case]
+    if not rows:
+        return [], []
+    image, figures, problems = None, [], []
+    try:
+        image = trial.target.read() if trial.target else None
+    except AtlasfuseError as error:
+        problems.append(str(error))
+    truth = trial.truth.read()
+    grid = truth.grid.canonical()
+    for method, own in itertools.groupby(rows, key=lambda row: row.method):
+        pair = unify([trial.results[method].read(), truth], *scoring.naming)
+        sides = [structure_runs(side, grid) for side in pair]
+        for row in own:
+            label = _own_label(pair, row.structure)
+            figures.append((row, picture(image, grid, *(side.get(label, NO_RUNS) for side in sides))))
+    return figures, problems
 
 
-def _own_label(truth: Segmentation, result: Segmentation, structure: Measurement) -> int:
+def _own_label(pair: Sequence[Segmentation], structure: Measurement) -> int:
     """The label that a structure of the cohort has in one pair."""
-    listed = {**truth.structures, **result.structures} if truth.named else {}
+    listed = {label: own for side in pair if side.named for label, own in side.structures.items()}
     return next(
         (v for v, own in listed.items() if name_key(own.name) == name_key(structure.name)), structure.label
     )

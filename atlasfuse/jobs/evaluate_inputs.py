@@ -9,10 +9,10 @@ from pathlib import Path
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.io.atlas_sets import list_cases, list_targets
+from atlasfuse.io.labels import read_mask
 from atlasfuse.io.paths import is_dicom, stem
 from atlasfuse.io.segmentations import open_segmentation
-from atlasfuse.io.volumes import open_image
-from atlasfuse.layers import label_map, present_labels
+from atlasfuse.io.volumes import open_header, open_image
 from atlasfuse.structures import Segmentation
 from atlasfuse.volume import Source, Volume, union_box
 
@@ -134,15 +134,12 @@ def _holds_one_case(folder: Path) -> bool:
             return False
         if len(series) == 1 and re.match(r"(?!label_0$|segment_0$).*0", series.pop(), re.IGNORECASE):
             return False  # case01, case02
-        samples = [open_segmentation(files[name]).read() for name in sorted({min(files), max(files)})]
+        first, *others = (read_mask(open_header(files[name]), 1) for name in {min(files), max(files)})
     except AtlasfuseError:
         return False
-    if any(sample.named or len(present_labels(sample)) > 1 for sample in samples):
-        return False
-    first, *others = (label_map(sample).trimmed() for sample in samples)
     for other in others:  # the same structure of two people in a common space
         box = grid.crop(union_box(volume.grid.box_in(grid) for volume in (first, other)))
-        if dice_per_label(*(volume.on(box).array > 0 for volume in (first, other))).get(1, 0) > 0.3:
+        if dice_per_label(*(volume.on(box).array for volume in (first, other))).get(1, 0) > 0.3:
             return False
     log.info("Reading %s as the masks of one case; --folders cases says otherwise.", folder)
     return True

@@ -2,14 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 
-from atlasfuse.evaluate.cohort import COMPARED, Cohort, Row
+from atlasfuse.evaluate.cohort import COMPARED, Cohort, Row, Spread
 from atlasfuse.evaluate.columns import METRICS
 from atlasfuse.report import tables
-from atlasfuse.report.page import Html, bullets, cards, folded, join, key, note, page, section, table, tag
+from atlasfuse.report.page import (
+    Html,
+    bullets,
+    cards,
+    figure,
+    folded,
+    join,
+    key,
+    note,
+    page,
+    section,
+    table,
+    tag,
+)
+from atlasfuse.report.pictures import Contour, three_planes
 from atlasfuse.report.plots import box_plot
+from atlasfuse.volume import Array, Grid, Volume
 
-RESULT_COLOR, TRUTH_COLOR = "#ffc400", "#00c2ff"  # apart for colour-blind readers too
-_MOST_PLOTS, _WORST_CASES, _MOST_ROWS = 8, 10, 5000
+_RESULT_COLOR, _TRUTH_COLOR = "#ffc400", "#00a2f0"  # apart for colour-blind readers too
+_MOST_PLOTS, _WORST_CASES, _LONG_TABLE, _MOST_ROWS = 8, 10, 25, 5000
 _MEANS = (
     "Mean (SD) over cases. A case's score is the mean over the structures in its truth. A missed structure "
     "counts with Dice 0 and an infinite distance. Extra structures, which the truth lacks, are only counted."
@@ -21,13 +36,24 @@ _TESTS = (
 )
 
 
+def picture(image: Volume | None, grid: Grid, result: Array, truth: Array) -> Html:
+    """The runs of one structure. The truth is drawn wider, so that it shows where the two agree."""
+    return three_planes(image, grid, [Contour(truth, _TRUTH_COLOR, 3.4), Contour(result, _RESULT_COLOR)])
+
+
 def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], command: str = "") -> str:
     """The HTML page. `figures` picture some of the rows; after `crossval`, `command` runs the best method."""
     best, several = cohort.ranking[0], len(cohort.results) > 1
     dice = {label: cohort.spread(best, "dice", label) for label in cohort.structures}
     by_dice = sorted(dice, key=lambda label: dice[label].mean if dice[label].n else 2)
-    problems = section("Cases left out", bullets(cohort.problems), alert=True) if cohort.problems else ""
-    by_structure = folded("By structure, worst first", table(*tables.summary_table(cohort, by_dice)))
+    problems = (
+        section("The results are incomplete", bullets(cohort.problems), alert=True) if cohort.problems else ""
+    )
+    if len(cohort.cases) > 1 or several:
+        lines = tables.summary_table(cohort, by_dice)
+    else:
+        lines = tables.rows_table(cohort, cohort.worst(best))
+    by_structure = folded("By structure, worst first", table(*lines), shown=len(lines.rows) <= _LONG_TABLE)
     return page(
         "Cross-validation report" if command else "Evaluation report",
         tables.definitions(cohort),
@@ -37,7 +63,7 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
             "Summary",
             table(*tables.summary_table(cohort)),
             note(_MEANS),
-            by_structure if len(cohort.cases) > 1 or several else "",
+            by_structure,
             join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
         ),
         section("Distributions", *_plots(cohort, by_dice), note(_BOXES)),
@@ -50,8 +76,10 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
 def _headlines(cohort: Cohort, best: str) -> Iterator[tuple[object, str]]:
     if len(cohort.results) > 1:
         yield best, f"best of {len(cohort.results)} by Dice"
-    for metric in "dice", "surface_dice", "hd95":
+    for metric in "dice", "surface_dice":
         yield METRICS[metric].text(cohort.spread(best, metric).mean), f"mean {METRICS[metric].title}"
+    hd95 = Spread.of(row.structure.values["hd95"] for row in cohort.rows(best) if row.structure.in_truth)
+    yield METRICS["hd95"].text(hd95.median), "median HD95 mm"
     counts = cohort.statuses(best)
     yield f"{counts['missed']} of {counts['ok'] + counts['missed']}", "structures missed"
     yield len(cohort.results[best]), "case" if len(cohort.results[best]) == 1 else "cases"
@@ -94,14 +122,12 @@ def _worst(cohort: Cohort, figures: Sequence[tuple[Row, Html]]) -> Iterator[Html
         cases = sorted(cohort.cases, key=lambda case: scores[0].get(case, 0))[:_WORST_CASES]
         rows = [[case, *(f"{dice[case]:.3f}" if case in dice else "-" for dice in scores)] for case in cases]
         yield table(["Mean Dice of case", *cohort.ranking], rows)
-    yield tag("p", key(RESULT_COLOR, "result"), key(TRUTH_COLOR, "truth"))
-    for (method, case, structure), picture in figures:
+    yield tag("p", key(_RESULT_COLOR, "result"), key(_TRUTH_COLOR, "truth"))
+    for (method, case, structure), planes in figures:
         numbers = [f"{METRICS[m].title} {METRICS[m].text(structure.values[m])}" for m in ("dice", "hd95")]
         facts = [case, *[method] * (len(cohort.results) > 1), *numbers]
         status = "" if structure.status == "ok" else f" ({structure.status})"
-        yield tag(
-            "figure", tag("figcaption", tag("b", structure.title, status), " · ", " · ".join(facts)), picture
-        )
+        yield figure(tag("b", structure.title, status), " · ", " · ".join(facts), planes=planes)
 
 
 def _measurements(cohort: Cohort, method: str) -> Html:

@@ -1,11 +1,11 @@
 """The report of one fusion or refinement, where there is no truth."""
 
-import colorsys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from atlasfuse.evaluate.runs import structure_runs
-from atlasfuse.report.page import Html, bullets, cards, folded, key, note, page, section, table, tag
+from atlasfuse.io.slicer import default_color
+from atlasfuse.report.page import Html, bullets, cards, figure, folded, key, note, page, section, table, tag
 from atlasfuse.report.pictures import MOST_PICTURES, Contour, three_planes
 from atlasfuse.structures import Segmentation
 from atlasfuse.volume import Volume
@@ -21,19 +21,12 @@ def fusion_report(target: Volume | None, result: Segmentation, provenance: Mappi
     grid = result.grid.canonical()
     runs = structure_runs(result, grid)
     listed: Sequence[Mapping[str, Any]] = provenance.get("structures", ())
-    colors = {
-        label: _color(result, label, i)
-        for i, label in enumerate(sorted({*runs, *(s["label"] for s in listed)}))
-    }
-    contours = {label: Contour(runs[label], colors[label]) for label in runs}
-    keys = [key(colors[s["label"]], s["name"] or f"label {s['label']}") for s in listed]
+    contours = {label: Contour(runs[label], _color(result, label)) for label in runs}
+    keys = [key(_color(result, s["label"]), s["name"] or f"label {s['label']}") for s in listed]
+    pictured = [(s, name) for s, name in zip(listed, keys, strict=True) if s["label"] in runs][:MOST_PICTURES]
     figures = [
-        tag("figure", tag("figcaption", tag("b", name), _caption(s)), three_planes(target, grid, [contour]))
-        for s, name, contour in [
-            (s, name, contours[s["label"]])
-            for s, name in zip(listed, keys, strict=True)
-            if s["label"] in runs
-        ][:MOST_PICTURES]
+        figure(tag("b", name), _caption(s), planes=three_planes(target, grid, [contours[s["label"]]]))
+        for s, name in pictured
     ]
     warnings, fits = provenance.get("warnings"), provenance.get("fits", True)
     options = provenance.get("options", {})
@@ -54,11 +47,10 @@ def fusion_report(target: Volume | None, result: Segmentation, provenance: Mappi
     )
 
 
-def _color(result: Segmentation, label: int, place: int) -> str:
-    """The structure's own colour, or else a hue far from those of the labels beside it."""
+def _color(result: Segmentation, label: int) -> str:
+    """The structure's own colour, or else the one that it gets in a .seg.nrrd."""
     own = result.structures[label].color if label in result.structures else None
-    spread = colorsys.hsv_to_rgb((0.12 + place * 0.381966) % 1, 0.75, 255)
-    return "#{:02x}{:02x}{:02x}".format(*map(int, own or spread))
+    return "#{:02x}{:02x}{:02x}".format(*own or default_color(label))
 
 
 def _headlines(listed: Sequence[Mapping[str, Any]], warnings: int) -> Iterator[tuple[object, str]]:

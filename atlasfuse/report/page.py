@@ -24,8 +24,8 @@ pre{background:#f3f5f8;padding:10px;border-radius:6px;white-space:pre-wrap;font-
 .plot{width:100%;max-width:620px;font-size:11px;fill:#1d2733}
 .planes{display:grid;grid-template-columns:repeat(3,1fr);gap:6px}
 .planes>svg{width:100%;background:#000;border-radius:4px;fill:#fff;font-size:4px}
-.planes text{paint-order:stroke;stroke:#000;stroke-width:.6px}.planes image{image-rendering:pixelated}
-.planes path{fill:none;stroke-width:1.6px;stroke-linecap:square;vector-effect:non-scaling-stroke}
+.planes text{paint-order:stroke;stroke:#000;stroke-width:.9px}.planes image{image-rendering:pixelated}
+.planes path{fill:none;stroke-linecap:square;vector-effect:non-scaling-stroke}
 figure{margin:14px 0 0;break-inside:avoid}figcaption{margin-bottom:4px}
 .key{display:inline-block;margin-right:14px}
 .key i{display:inline-block;width:14px;height:10px;margin-right:5px;border-radius:2px}
@@ -58,8 +58,8 @@ def note(*children: object) -> Html:
     return tag("p", *children, class_="note")
 
 
-def folded(title: str, *children: object) -> Html:
-    return tag("details", tag("summary", title), *children)
+def folded(title: str, *children: object, shown: bool = False) -> Html:
+    return tag("details", tag("summary", title), *children, open="" if shown else None)
 
 
 def bullets(items: Iterable[object]) -> Html:
@@ -70,6 +70,10 @@ def cards(figures: Iterable[tuple[object, str]]) -> Html:
     """Headline figures, each with its caption."""
     shown = (tag("div", tag("b", value), note(caption), class_="card") for value, caption in figures)
     return tag("div", *shown, class_="cards")
+
+
+def figure(*caption: object, planes: Html) -> Html:
+    return tag("figure", tag("figcaption", *caption), planes)
 
 
 def key(color: str, text: str) -> Html:

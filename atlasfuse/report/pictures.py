@@ -22,6 +22,7 @@ MOST_PICTURES = 24  # in one report
 class Contour(NamedTuple):
     runs: Array  # in the indices of a canonical grid
     color: str
+    width: float = 1.6  # in pixels of the screen
 
 
 def three_planes(image: Volume | None, grid: Grid, contours: Sequence[Contour]) -> Html:
@@ -41,7 +42,8 @@ def three_planes(image: Volume | None, grid: Grid, contours: Sequence[Contour]) 
     panels = []
     for axis in planes:
         layers = [
-            tag("path", d=_outline(m), stroke=c.color) for c, m in zip(contours, masks[axis], strict=True)
+            tag("path", d=_outline(m), stroke=c.color, stroke_width=c.width)
+            for c, m in zip(contours, masks[axis], strict=True)
         ]
         panels.append(_panel(axis, grid.crop(view), side_mm, greys.get(axis), layers))
     return tag("div", *panels, class_="planes")
@@ -55,7 +57,7 @@ def _widened(side: slice, voxels: float) -> slice:
 def _largest_slice(contours: Sequence[Contour], axis: int, side: slice) -> int:
     """The slice that shows most of the structures, small or large; the middle one of several."""
     shown = np.zeros(side.stop - side.start)
-    for runs, _ in contours:
+    for runs, *_ in contours:
         if axis < 2:
             areas = np.bincount(runs[:, axis] - side.start, runs[:, 3] - runs[:, 2], shown.size)
         else:
