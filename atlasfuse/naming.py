@@ -21,7 +21,7 @@ def name_key(name: str) -> str:
 
 
 def numbered(names: Sequence[str], own: Sequence[int] = ()) -> list[int]:
-    """Labels for one file's structures: its own if distinct, else those in names like Label_7, else 1, 2, ..."""
+    """Labels for a file's structures: its own if distinct, else from names like Label_7, else by name."""
     in_names = [int(match[1]) for name in names if (match := _PLACEHOLDER.fullmatch(name))]
     for labels in (own, in_names):
         if len({label for label in labels if label > 0}) == len(names):
@@ -160,7 +160,7 @@ def _name_by_table(
     labels = present_labels(segmentation)
     if unknown := [label for label in labels if label not in names]:
         raise AtlasfuseError(
-            f"some inputs name their structures and others are label maps, in which label {unknown[0]} has no "
+            f"some inputs name their structures and others are label maps, where label {unknown[0]} has no "
             "name. Give --label-table with a name for every label."
         )
     return replace(segmentation, structures={label: names[label] for label in labels}, named=True)

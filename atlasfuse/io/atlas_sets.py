@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.paths import entries, extension, is_dicom, stem
 from atlasfuse.io.segmentations import labelled_extent, open_segmentation
 from atlasfuse.io.tables import Row, read_table
@@ -18,7 +18,6 @@ _FOLDERS = {"images": ("images", "imagestr"), "labels": ("labels", "labelstr"), 
 _COLUMNS = {
     **dict.fromkeys(("images", "image1"), "image"),
     **dict.fromkeys(("label", "segmentation"), "labels"),
-    "case": "name",
 }
 
 
@@ -62,7 +61,7 @@ def list_cases(folder: Path) -> dict[str, Path]:
     for path in entries(folder):
         if _is_case(path) and cases.setdefault(stem(path), path) != path:
             raise AtlasfuseError(
-                f"{cases[stem(path)]} and {path} are two files for the name '{stem(path)}'. Remove or rename one."
+                f"{cases[stem(path)]} and {path} are two files for the name '{stem(path)}'. Remove one."
             )
     return dict(sorted(cases.items()))
 
@@ -165,6 +164,11 @@ def _manifest_entries(path: Path) -> list[_Entry]:
     rows = read_table(path, ("labels",), _COLUMNS)
     if not rows:
         raise AtlasfuseError(f"{path} lists no atlases. Add a row for each.")
+    for column, cell in rows[0].items():
+        if extension(Path(cell)) and not re.fullmatch(r"image\d*|labels|coverage|name|subject", column):
+            log.warning(
+                f"{path}: the column '{column}' is not read. Images go under image, image2 and so on."
+            )
     labels = [_cell_path(path, row, "labels") for row in rows]
     listed: dict[tuple[Path, ...], _Entry] = {}
     for row, name, file in zip(rows, _row_names(rows, labels), labels, strict=True):

@@ -1,5 +1,6 @@
 """DICOM series. No message quotes a header's text, because that may identify the patient."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -129,7 +130,16 @@ def open_series(path: Path) -> Series:
         raise AtlasfuseError(
             f"{path} holds {len(stacks)} DICOM series. Name one file of the one that you mean: {listed}."
         )
+    _check_no_stubs(stacks[0][0].path)
     return _stack(path, stacks[0])
+
+
+def _check_no_stubs(sample: Path) -> None:
+    """A slice cut too short to be known as DICOM would go unmissed at either end. Its name gives it away."""
+    pattern = re.sub(r"\d+", "0", sample.name)
+    for file in entries(sample.parent):
+        if re.sub(r"\d+", "0", file.name) == pattern and file.is_file() and not is_dicom(file):
+            raise damaged(file, "it is named like the slices beside it, but is not DICOM")
 
 
 def _slices(path: Path, dataset: Any) -> list[Slice]:
@@ -213,10 +223,8 @@ def _pixels(each: Slice) -> Array:
     with parsing(each.path):
         dataset = pydicom.dcmread(each.path, force=True)
         syntax = dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian).value
-        if syntax.is_compressed and not pydicom.pixels.get_decoder(syntax).is_available:
-            pixels = _pixels_by_itk(each)
-        else:
-            pixels = dataset.pixel_array
+        by_itk = syntax.is_compressed and syntax != pydicom.uid.RLELossless
+        pixels = _pixels_by_itk(each) if by_itk else dataset.pixel_array
         return pixels.reshape(int(dataset.get("NumberOfFrames") or 1), *each.size[::-1])
 
 

@@ -92,7 +92,7 @@ def _color(place: str, parts: Sequence[str]) -> tuple[int, int, int] | None:
     shades = [int(match[1]) for part in parts if (match := re.fullmatch(r"(\d{1,3})([.,]0+)?", part))]
     if len(parts) != 3 or len(shades) != 3 or max(shades) > 255:
         raise AtlasfuseError(
-            f"{place}: '{' '.join(parts)}' is not a colour. Give #RRGGBB, or three whole numbers from 0 to 255."
+            f"{place}: '{' '.join(parts)}' is not a colour. Give #RRGGBB, or three integers from 0 to 255."
         )
     return shades[0], shades[1], shades[2]
 

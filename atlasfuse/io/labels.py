@@ -8,7 +8,7 @@ from atlasfuse.layers import label_type
 from atlasfuse.volume import Array, Volume
 
 MAX_LABEL = (1 << 32) - 1
-_SWAPPED = "If it is an image, give the labels in its place"
+_SWAPPED = "If it is an image, take it from among the labels"
 
 
 class NotLabelsError(AtlasfuseError):
@@ -24,14 +24,14 @@ def read_labels(header: Header, index: int = 0, *, cropped: bool = False) -> Vol
     lowest, highest = 0 if array.dtype.kind == "u" else array.min(), array.max()
     if lowest < 0 or float(highest) > MAX_LABEL:
         raise NotLabelsError(
-            f"{header.path} is not a label map: it holds the value {lowest if lowest < 0 else highest:g}, and "
-            f"labels run from 0 to {MAX_LABEL:,}. {_SWAPPED}; otherwise renumber them."
+            f"{header.path} is not a label map: it holds the value {lowest if lowest < 0 else highest:g}, "
+            f"and labels run from 0 to {MAX_LABEL:,}. {_SWAPPED}; otherwise renumber them."
         )
     array = array.astype(label_type([int(highest)]), copy=False)
     if highest >= 32 and _looks_like_image(array):
         raise NotLabelsError(
             f"{header.path} looks like an image, not a label map: its values, up to {highest:g}, change from "
-            "each voxel to the next. Give the labels in its place."
+            "each voxel to the next. Take it from among the labels, and check the order of the files."
         )
     return Volume(array, volume.grid)
 
@@ -59,7 +59,7 @@ def _whole_numbers(header: Header, stored: Array) -> Array:
         fractional = np.abs(values - rounded) > 1e-3 + step / 2
     if fractional.any():
         raise NotLabelsError(
-            f"{header.path} is not a label map: it holds fractional values such as {values[fractional][0]:.6g}. "
+            f"{header.path} is not a label map: it holds fractional values, like {values[fractional][0]:g}. "
             f"{_SWAPPED}; if labels were interpolated, resample them again with nearest neighbours."
         )
     return rounded

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension, is_clutter
+from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension
 
 CONTENTS = ".atlasfuse-contents.json"  # what we put in a folder, and so may delete when we replace it
+_LITTER = (".ds_store", "._", "thumbs.db", "desktop.ini", ".partial-")
 _TEXT_EXTENSIONS = (".csv", ".json", ".html")
 
 
@@ -56,7 +57,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], *, folders: I
             for other in (*sources.values(), *(paths if path in folders else ())):
                 if real in _real(other).parents:
                     raise AtlasfuseError(
-                        f"the output folder {path} is replaced whole, and {other} lies in it. Keep them apart."
+                        f"the output folder {path} is replaced whole, and {other} lies in it. Part them."
                     )
     for folder in folders:
         check_folder(folder)
@@ -77,10 +78,7 @@ def check_folder(path: Path) -> None:
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         ours = set()
     for name in _contents(path):
-        litter = is_clutter(Path(name)) and Path(name).name.lower().startswith(
-            (".ds_", "._", "thumbs", "desktop")
-        )
-        if name not in ours and name != CONTENTS and not litter:
+        if name not in ours and name != CONTENTS and not Path(name).name.lower().startswith(_LITTER):
             raise AtlasfuseError(
                 f"the output folder {path} would be replaced whole, but it holds {name}, which atlasfuse "
                 "did not write. Name a new or empty folder, or move that file."
@@ -151,10 +149,17 @@ def _beside(path: Path) -> Iterator[tuple[Path, Path]]:
         error.args = (str(error).replace(str(temporary), str(path)),)
         raise
     finally:
-        if temporary.is_dir():
-            shutil.rmtree(temporary, ignore_errors=True)
-        elif os.path.lexists(temporary):
-            temporary.unlink()
+        try:
+            _remove(temporary)
+        finally:
+            _remove(temporary)  # Ctrl-C may have cut the first try short
+
+
+def _remove(path: Path) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 def _exchange(new: Path, old: Path) -> None:
@@ -179,6 +184,8 @@ def _check_writable(path: Path) -> None:
         cause = f"{folder} is not a folder"
     elif not os.access(folder, os.W_OK | os.X_OK) and not os.path.isdir(real):
         cause = f"you may not write in {folder}"
+    elif len(os.fsencode(real.name)) > 255:
+        cause = "its name is too long"
     elif not path.exists():
         return
     elif not os.access(path, os.W_OK):

@@ -145,7 +145,7 @@ def _slice_axis(path: Path, contours: list[Array], grid: Grid) -> int:
     planes = np.unique(starts[:, axis].round())
     if planes.size > 3 and (gap := np.diff(planes).min()) > 1 and np.median(np.diff(planes)) == gap:
         raise AtlasfuseError(
-            f"{path} has contours every {gap * grid.spacing[axis]:.3g} mm, but the reference image has slices "
+            f"{path} has contours every {gap * grid.spacing[axis]:.3g} mm, but the reference has slices "
             f"every {grid.spacing[axis]:.3g} mm. {_REMEDY}, or interpolate the contours before export."
         )
     return axis

@@ -1,5 +1,6 @@
 """Segmentations in any form: a label map, Slicer's .seg.nrrd, a folder of masks or an RTSTRUCT."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -97,7 +98,7 @@ def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
 
 def _common_grid(headers: list[Header]) -> Grid:
     """Masks may each be cropped to their structure; the grid is the box around them all."""
-    largest = max(headers, key=lambda header: header.grid.shape)
+    largest = max(headers, key=lambda header: math.prod(header.grid.shape))
     boxes = [header.grid.box_in(largest.grid, str(header.path), str(largest.path)) for header in headers]
     grid = largest.grid.crop(union_box(boxes))
     if grid.shape == largest.grid.shape:
@@ -121,8 +122,8 @@ def check_overlap(path: Path, pair: tuple[int, int], structures: Mapping[int, St
             structures[label].name if label in structures else f"label {label}" for label in pair
         )
         raise AtlasfuseError(
-            f"{first} and {second} overlap, and {path} can hold only one label in a voxel. Write a .seg.nrrd, "
-            "a folder of masks or an RTSTRUCT, or give --flatten to let the smaller structure win."
+            f"{first} and {second} overlap, and {path} can hold only one label in a voxel. Write a "
+            ".seg.nrrd, a folder of masks or an RTSTRUCT, or give --flatten to let the smaller structure win."
         )
 
 
@@ -165,4 +166,7 @@ def _write_masks(path: Path, segmentation: Segmentation) -> None:
             # Percent signs stand for what a file's name cannot hold, as in a URL.
             name = re.sub(r'^\.|[%/\\:*?"<>|\x00-\x1f]', lambda match: f"%{ord(match[0]):02X}", name)
             mask = label_map(segmentation, [label])
-            write_volume(folder / f"{name}.nii.gz", Volume(mask.array != 0, mask.grid).on(segmentation.grid))
+            write_volume(
+                folder / f"{name}.nii.gz",
+                Volume((mask.array != 0).view(np.uint8), mask.grid).on(segmentation.grid),
+            )

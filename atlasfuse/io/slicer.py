@@ -11,7 +11,7 @@ from atlasfuse.io import teem
 from atlasfuse.io.header import Header
 from atlasfuse.io.labels import MAX_LABEL, read_labels
 from atlasfuse.io.streams import damaged
-from atlasfuse.layers import label_map, label_type, plan_disjoint, relabel
+from atlasfuse.layers import label_map, label_type, labels_in, plan_disjoint, relabel
 from atlasfuse.naming import described, from_names, numbered
 from atlasfuse.structures import Segmentation, Structure
 from atlasfuse.volume import Grid
@@ -52,14 +52,19 @@ def _segments(header: Header) -> list[_Segment]:
 
 def read(header: Header) -> Segmentation:
     segments = _segments(header)
+    volumes = [read_labels(header, index).trimmed() for index in range(header.count)]
+    # Another program may have added labels and kept the header.
+    listed = {(segment.layer, segment.value) for segment in segments}
+    held = [(index, value) for index, volume in enumerate(volumes) for value in labels_in(volume.array)]
+    segments += [_Segment(*place, Structure(f"Label_{place[1]}")) for place in held if place not in listed]
     labels = numbered(
         [segment.structure.name for segment in segments], [segment.value for segment in segments]
     )
     layers = []
-    for index in range(header.count):
+    for index, volume in enumerate(volumes):
         pairs = zip(segments, labels, strict=True)
         mapping = {segment.value: label for segment, label in pairs if segment.layer == index}
-        layers.append(relabel(read_labels(header, index).trimmed(), mapping))
+        layers.append(relabel(volume, mapping))
     structures = {label: segment.structure for segment, label in zip(segments, labels, strict=True)}
     return from_names(header.grid, layers, structures)
 

@@ -21,6 +21,9 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
+_CORRUPT: Any = (igzip_lib.IsalError, OSError)
+
+
 def damaged(path: Path, cause: str) -> AtlasfuseError:
     return AtlasfuseError(f"{path} is truncated or damaged: {cause}. Copy or export it again.")
 
@@ -100,7 +103,7 @@ class Stream:
         data = self._stored(CHUNK) if self._decoder.needs_input else b""
         try:
             return self._decoder.decompress(data, size)
-        except (isal_zlib.error, OSError):
+        except _CORRUPT:
             raise damaged(self.payload.path, "its compressed data is corrupt") from None
 
 

@@ -50,8 +50,10 @@ def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         lines = list(itertools.takewhile(bool, header_lines(path, file)))
         start = file.tell()
+    # pynrrd would take a free key such as "type:=ct" for the field of that name.
+    pairs = [line.partition(":=") for line in lines]
     try:
-        fields = nrrd.read_header(lines or [""])
+        fields = nrrd.read_header([_tightened(line) for line, mark, _ in pairs if not mark] or [""])
     except nrrd.NRRDError:  # its message may quote the header, which may name the patient
         raise damaged(path, "it does not begin with a valid NRRD header") from None
     if fields["type"].lower() not in _TYPES:
@@ -67,8 +69,13 @@ def read_header(path: Path) -> Header:
         raise not_scalar(path)
     grid = make_grid(path, [sizes[axis] for axis in spatial], affine, before * after)
     payload = _payload(path, fields, start, math.prod(sizes) * dtype.itemsize)
-    texts = {key: _unescape(value) for key, value in fields.items() if key.startswith("Segment")}
+    texts = {key: _unescape(text.strip()) for key, _, text in pairs if key.startswith("Segment")}
     return Header(path, grid, dtype, payload, before * after, before > 1, fields=texts)
+
+
+def _tightened(line: str) -> str:
+    """The format allows spaces inside vectors, and pynrrd does not."""
+    return re.sub(r"(?<=[(,])\s+|\s+(?=[),])", "", line) if line.startswith("space ") else line
 
 
 def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:

@@ -51,7 +51,8 @@ def convert_file(
     if isinstance(content, Volume):
         write_volume(output, _padded(content, grid))
         return
-    [segmentation] = unify([content], table, meanings)
+    layers = tuple(layer.trimmed() for layer in content.layers)
+    [segmentation] = unify([replace(content, layers=layers)], table, meanings)
     if flatten:
         segmentation = replace(segmentation, layers=(label_map(segmentation),))
     elif clashes := overlaps(segmentation):
