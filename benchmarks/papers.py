@@ -11,7 +11,7 @@ import subprocess
 from harness import ATLASFUSE, OUT, THREADS, phantom_case, registered_cases, table
 
 REAL = "hippocampus", "headneck"
-PHANTOM_SHAPE, PHANTOM_SPACING, PHANTOM_CASES = (192, 192, 48), (0.9, 0.9, 2.5), 6
+PHANTOM_SHAPE, PHANTOM_SPACING, PHANTOM_CASES = (200, 222, 52), (0.9, 0.9, 2.5), 6
 PRESETS = {"default": "our defaults", "paper": "`--preset paper`"}
 # Gorthi et al., Table I: Dice in per cent, alone, with smoothness, and with the neighbourhood prior too.
 PUBLISHED = {

@@ -18,6 +18,7 @@ from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import check_outputs, write_text
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate_inputs import Pairing, Trial, pair_files
+from atlasfuse.layers import present_labels
 from atlasfuse.naming import name_key, unify
 from atlasfuse.report.evaluation import evaluation_report, picture
 from atlasfuse.report.page import Html
@@ -43,6 +44,16 @@ class Scoring:
     def naming(self) -> tuple[Mapping[int, Structure], Mapping[str, str]]:
         table = read_label_table(self.label_table) if self.label_table else {}
         return table, read_aliases(self.aliases) if self.aliases else {}
+
+    def matched(self, result: Segmentation, truth: Segmentation) -> list[Segmentation]:
+        """The two with one label for each structure. A plain mask goes with a sole named structure."""
+        table, aliases = self.naming
+        if result.named != truth.named:
+            named, plain = (result, truth) if result.named else (truth, result)
+            labels = present_labels(plain)
+            if len(named.structures) == len(labels) == 1 and labels[0] not in table:
+                table = {labels[0]: next(iter(named.structures.values()))}
+        return unify([result, truth], table, aliases)
 
     @property
     def files(self) -> list[Path]:
@@ -75,7 +86,7 @@ def check_complete(cohort: Cohort) -> None:
 def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Cohort:
     """Threads take a case each, or share the structures if there is one case."""
     inner = workers if len(pairing.trials) == 1 else Workers(1)
-    table, aliases = scoring.naming
+    table = scoring.naming[0]
 
     def one(trial: Trial) -> tuple[dict[str, tuple[bool, list[Measurement]]], list[str]]:
         found, problems, truth = {}, [], None
@@ -86,7 +97,7 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
                 else:
                     result = source.read()
                 try:
-                    pair = unify([result, truth], table, aliases)
+                    pair = scoring.matched(result, truth)
                 except AtlasfuseError as error:
                     raise AtlasfuseError(f"{source.name} against {trial.truth.name}: {error}") from None
                 rows = measure(
@@ -183,7 +194,7 @@ def _draw(trial: Trial, rows: Sequence[Row], scoring: Scoring) -> tuple[list[tup
     truth = trial.truth.read()
     grid = truth.grid.canonical()
     for method, own in itertools.groupby(rows, key=lambda row: row.method):
-        pair = unify([trial.results[method].read(), truth], *scoring.naming)
+        pair = scoring.matched(trial.results[method].read(), truth)
         sides = [structure_runs(side, grid) for side in pair]
         for row in own:
             label = _own_label(pair, row.structure)

@@ -126,9 +126,12 @@ def _holds_one_case(folder: Path) -> bool:
     """Are the files the structures of one scan? They are if they are binary, on one lattice and unalike."""
     files = list_cases(folder)
     series = {re.sub(r"\d+", "0", name) for name in files}
+    dicom = all(path.is_file() and is_dicom(path) for path in files.values())
+    if dicom and len(files) < 2:
+        return True
     try:
         grid = open_segmentation(folder).grid
-        if all(path.is_file() and is_dicom(path) for path in files.values()):
+        if dicom:  # a series with its RTSTRUCT
             return True
         if any(path.is_dir() for path in files.values()):
             return False

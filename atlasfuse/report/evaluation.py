@@ -54,6 +54,9 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
     else:
         lines = tables.rows_table(cohort, cohort.worst(best))
     by_structure = folded("By structure, worst first", table(*lines), shown=len(lines.rows) <= _LONG_TABLE)
+    statistics = [section("Distributions", *_plots(cohort, by_dice), note(_BOXES))]
+    statistics += [_comparisons(cohort)] if cohort.comparisons else []
+    worst = [section("Worst first", *_worst(cohort, figures))]
     return page(
         "Cross-validation report" if command else "Evaluation report",
         tables.definitions(cohort),
@@ -66,9 +69,7 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
             by_structure,
             join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
         ),
-        section("Distributions", *_plots(cohort, by_dice), note(_BOXES)),
-        _comparisons(cohort) if cohort.comparisons else "",
-        section("Worst first", *_worst(cohort, figures)),
+        *(statistics + worst if len(cohort.cases) > 1 else worst + statistics),
         section("All measurements", *(_measurements(cohort, method) for method in cohort.ranking)),
     )
 
@@ -86,27 +87,30 @@ def _headlines(cohort: Cohort, best: str) -> Iterator[tuple[object, str]]:
 
 
 def _plots(cohort: Cohort, labels: Sequence[int]) -> Iterator[Html]:
-    """A box for each method, or for each structure if there is one method."""
+    """A box for each method, or for each structure if there is one method. `labels` are worst first."""
+    best = cohort.ranking[0]
+    labels = [label for label in labels if cohort.scores(best, "dice", label)]
 
-    def plots(groups: Sequence[tuple[str, str, int | None]], metrics: Sequence[str]) -> Html:
-        drawn = (
-            box_plot(
-                METRICS[m].title,
-                [(name, cohort.scores(method, m, label).values()) for name, method, label in groups],
-            )
-            for m in metrics
-        )
-        return tag("div", *drawn, class_="plots")
+    def by_structure(metric: str) -> Html:
+        values = [(cohort.structures[v], [*cohort.scores(best, metric, v).values()]) for v in labels]
+        pooled = f"all {len(labels)}", [value for _, own in values for value in own]
+        return box_plot(METRICS[metric].title, [pooled, *values[:_LONG_TABLE]])
 
-    labels = [label for label in labels if cohort.scores(cohort.ranking[0], "dice", label)]
+    def by_method(metric: str, label: int | None = None) -> Html:
+        groups = [(method, cohort.scores(method, metric, label).values()) for method in cohort.results]
+        return box_plot(METRICS[metric].title, groups)
+
     if len(cohort.results) == 1:
-        groups = [(cohort.structures[label], cohort.ranking[0], label) for label in labels]
-        yield plots(groups, COMPARED if len(labels) <= _MOST_PLOTS else ("dice", "hd95"))
-        return
-    yield plots([(method, method, None) for method in cohort.results], COMPARED)
-    for label in labels[:_MOST_PLOTS]:
-        groups = [(method, method, label) for method in cohort.results]
-        yield folded(cohort.structures[label], plots(groups, ("dice", "modified_hausdorff")))
+        yield tag("div", *map(by_structure, COMPARED), class_="plots")
+        shown = _LONG_TABLE
+    else:
+        yield tag("div", *map(by_method, COMPARED), class_="plots")
+        shown = _MOST_PLOTS
+        for label in labels[:shown]:
+            pair = by_method("dice", label), by_method("modified_hausdorff", label)
+            yield folded(cohort.structures[label], tag("div", *pair, class_="plots"))
+    if len(labels) > shown:
+        yield note(f"The {shown} structures of lowest Dice are plotted separately, of {len(labels)}.")
 
 
 def _comparisons(cohort: Cohort) -> Html:

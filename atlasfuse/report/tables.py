@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from atlasfuse import __version__
 from atlasfuse.evaluate.cohort import Cohort, Row
@@ -13,6 +15,7 @@ FORMAT = 1  # of the JSON file
 COLUMNS = "case", "label", "name", "status", *METRICS, "method", "convention", "tolerance"
 BRIEF = "dice", "sensitivity", "hausdorff", "hd95", "modified_hausdorff", "assd", "surface_dice"
 STATUSES = "ok", "missed", "extra", "absent"
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # and the stray bytes of a file's name
 _SUMMARISED = "dice", "sensitivity", "surface_dice", "hd95", "modified_hausdorff", "components"
 
 
@@ -25,7 +28,7 @@ class Table(NamedTuple):
     def __str__(self) -> str:
         """In aligned columns. A name cannot send control codes to the terminal."""
         cells = [
-            ["".join(c if c.isprintable() else "?" for c in str(value)) for value in row]
+            [_CONTROL.sub("?", normalize("NFC", str(value))) for value in row]
             for row in (self.header, *self.rows)
         ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

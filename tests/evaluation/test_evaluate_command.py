@@ -112,6 +112,24 @@ def test_a_named_structure_keeps_one_label_across_cases_that_have_different_stru
     assert Path("out.html").read_text().count("<path") == 4 * 3 * 2
 
 
+def test_a_plain_mask_goes_with_a_sole_named_structure_but_not_with_one_of_two():
+    save(Path("truth/Cord.nii"), blocks(1))
+    save(Path("r.nii"), 255 * blocks(1, shift=3))
+    assert [(r["name"], r["dice"]) for r in evaluated("r.nii", "truth")[0]] == [("Cord", "0.5")]
+    save(Path("truth/Eye.nii"), blocks(2))
+    assert "--label-table" in cli("evaluate", "r.nii", "truth", status=1).stderr
+
+
+def test_an_rtstruct_takes_the_grid_of_the_other_file_or_of_the_target(shared_data):
+    pytest.importorskip("pydicom")
+    ibsi = shared_data / "formats" / "ibsi-ct-rtstruct"
+    mask, folder = ibsi / "nifti/mask/mask.nii.gz", ibsi / "dicom/mask"
+    rtstruct = next(folder.iterdir())
+    for arguments in (mask, rtstruct), (rtstruct, mask), (folder, folder, "--target", ibsi / "dicom/image"):
+        (row,) = evaluated(*arguments)[0]
+        assert row["name"] == "GTV-1" and float(row["dice"]) > 0.99
+
+
 def test_hostile_names_stay_text():
     files = save(Path("=cmd.nii"), blocks(1, 2, 3)), save(Path("t.nii"), blocks(1, 2, 3))
     Path("names.csv").write_text("label,name\n1,<script>alert(1)</script>\n2,=1+1\n3,a\x1b[2J{0}\n")
