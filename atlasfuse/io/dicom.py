@@ -67,10 +67,15 @@ class Series:
         for index, each in enumerate(self.slices):
             if each.path != loaded:
                 loaded, pixels = each.path, _pixels(each)
-            values = pixels[each.frame].T * np.float32(each.rescale[0]) + np.float32(each.rescale[1])
-            if array.dtype == np.int16 and not np.array_equal(values, values.clip(-32768, 32767).round()):
-                array = array.astype(np.float32)
-            array[..., index] = values
+            stored, (slope, intercept) = pixels[each.frame].T, each.rescale
+            ends = [float(end) * slope + intercept for end in (stored.min(), stored.max())]
+            whole = stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer()
+            if not (whole and max(map(abs, [slope, intercept, *ends])) < 1 << 15):
+                array = array.astype(np.float32, copy=False)
+            # In int16 the product may wrap round, and the sum then wraps back.
+            values, number = array[..., index], array.dtype.type
+            np.multiply(stored, number(slope), out=values, dtype=array.dtype, casting="unsafe")
+            values += number(intercept)
         return Volume(array, self.grid)
 
 

@@ -35,16 +35,24 @@ def read_label_table(path: Path) -> dict[int, Structure]:
     spaced = path.suffix.lower() not in (".csv", ".tsv") and lines and re.match(r"\d+\s", lines[0][1])
     table: dict[int, Structure] = {}
     for place, label, name, color in _spaced_entries(path, lines) if spaced else _csv_entries(path):
-        whole = re.fullmatch(r"(\d{1,10})(?:[.,]0{1,2})?", label, re.ASCII)
-        if not whole or int(whole[1]) > MAX_LABEL:
-            raise AtlasfuseError(f"{place}: the label '{label}' is not a whole number from 0 to {MAX_LABEL}.")
-        structure = Structure(" ".join(name.split()) or f"Label_{int(whole[1])}", _color(place, color))
-        if table.setdefault(int(whole[1]), structure) != structure:
+        value = _whole(label)
+        if value is None or value > MAX_LABEL:
+            raise AtlasfuseError(f"{place}: the label '{label}' is not an integer from 0 to {MAX_LABEL}.")
+        structure = Structure(" ".join(name.split()) or f"Label_{value}", _color(place, color))
+        if table.setdefault(value, structure) != structure:
             raise AtlasfuseError(f"{place}: label {label} is described a second time. Keep one of the rows.")
     table.pop(0, None)
     if not table:
         raise AtlasfuseError(f"{path} lists no labels. Add a row for each, such as '1,Parotid_L'.")
     return dict(sorted(table.items()))
+
+
+def _whole(text: str) -> int | None:
+    """7, 7.0, 7,00 or R's 1e+05; but not 2.000, which may be two or two thousand."""
+    if not re.fullmatch(r"\+?\d{1,10}([.,]0{1,2}|([.,]\d+)?[eE]\+?\d{1,2})?", text):
+        return None
+    value = float(text.replace(",", "."))
+    return int(value) if value.is_integer() else None
 
 
 def _spaced_entries(path: Path, lines: list[tuple[int, str]]) -> Iterator[Entry]:
@@ -89,7 +97,7 @@ def _label_rows(path: Path) -> list[Row]:
 def _color(place: str, parts: Sequence[str]) -> tuple[int, int, int] | None:
     if not any(parts):
         return None
-    shades = [int(match[1]) for part in parts if (match := re.fullmatch(r"(\d{1,3})([.,]0+)?", part))]
+    shades = [shade for shade in map(_whole, parts) if shade is not None]
     if len(parts) != 3 or len(shades) != 3 or max(shades) > 255:
         raise AtlasfuseError(
             f"{place}: '{' '.join(parts)}' is not a colour. Give #RRGGBB, or three integers from 0 to 255."

@@ -106,13 +106,14 @@ def _common_grid(headers: list[Header]) -> Grid:
     return make_grid(largest.path.parent, grid.shape, grid.affine)
 
 
-def _is_folder(path: Path) -> bool:
+def is_mask_folder(path: Path) -> bool:
+    """Is an output of this name a folder of masks? x.png is a mistake, and x.2024 a folder."""
     return not extension(path) and (path.is_dir() or not re.fullmatch(r"\.[A-Za-z]\w{0,4}", path.suffix))
 
 
 def holds_overlap(path: Path) -> bool:
     """Can an output of this name hold structures that overlap?"""
-    return extension(path) in (".seg.nrrd", ".dcm") or _is_folder(path)
+    return extension(path) in (".seg.nrrd", ".dcm") or is_mask_folder(path)
 
 
 def check_overlap(path: Path, pair: tuple[int, int], structures: Mapping[int, Structure]) -> None:
@@ -133,7 +134,7 @@ def check_segmentation_output(path: Path, *, reference: Path | None = None) -> N
         from atlasfuse.io.rtstruct_writer import referenced_series
 
         referenced_series(path, reference)
-    elif _is_folder(path):
+    elif is_mask_folder(path):
         check_folder(path)
     elif extension(path) != ".seg.nrrd":
         check_volume_output(path, ", .seg.nrrd, .dcm, or no extension for a folder of masks")
@@ -148,7 +149,7 @@ def write_segmentation(path: Path, segmentation: Segmentation, *, reference: Pat
         write_rtstruct(path, segmentation, reference)
     elif extension(path) == ".seg.nrrd":
         write_chunks(path, slicer.encode(segmentation))
-    elif _is_folder(path):
+    elif is_mask_folder(path):
         _write_masks(path, segmentation)
     else:
         check_segmentation_output(path)

@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
             f"{path} is not a table: it is over the limit of {MAX_TABLE:,} bytes. Check the path."
         )
     try:
-        return path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig").replace("\0", "")  # fixed-width exports pad with these
     except UnicodeDecodeError:
         raise AtlasfuseError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 

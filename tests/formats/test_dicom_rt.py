@@ -88,6 +88,13 @@ def test_each_slice_has_its_own_rescale(tmp_path):
     assert np.array_equal(open_image(tmp_path).read().array, ramp() * [1, 1, 1, 0.5, 1, 1, 1])
 
 
+@pytest.mark.parametrize("slope, intercept, dtype", [(40, -32000, "i2"), (-3, 9, "i2"), (40, 0, "f4")])
+def test_rescaled_values_do_not_wrap(tmp_path, slope, intercept, dtype):
+    save_series(tmp_path, ramp(), RescaleSlope=slope, RescaleIntercept=intercept)
+    array = open_image(tmp_path).read().array
+    assert np.array_equal(array, (ramp(int) + 1024) * slope + intercept) and array.dtype == dtype
+
+
 @pytest.mark.parametrize("compressor", ["JPEG", "JPEG2000"])
 def test_compressed_slices(tmp_path, compressor):
     array = ramp(shape=(64, 48, 3))
@@ -237,7 +244,7 @@ def test_the_wrong_reference_is_refused(drawn, tmp_path):
 @pytest.mark.skipif(not shutil.which("plastimatch"), reason="needs plastimatch")
 @pytest.mark.parametrize("options", [[], ["--xor-contours"]])
 def test_plastimatch_reads_our_holes_and_islands(drawn, tmp_path, options):
-    series, file = drawn
+    _, file = drawn
     words = [
         "--input",
         file,

@@ -150,7 +150,7 @@ def test_aliases_merge_chain_and_may_not_circle():
 
 def test_label_maps_join_named_structures_through_a_table():
     mixed = [plain(LEFT * np.uint8(5)), named({"l": RIGHT, "Body": BODY})]
-    with pytest.raises(AtlasfuseError, match="label 5.*--label-table"):
+    with pytest.raises(AtlasfuseError, match=r"label 5.*--label-table"):
         unify(mixed)
     unified = unify(mixed, {5: Structure("L"), 6: Structure("Body")})
     assert_equal(masks_of(unified[1]), {"L": RIGHT, "Body": BODY})

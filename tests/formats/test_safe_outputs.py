@@ -22,7 +22,7 @@ import atlasfuse.jobs.convert
 left, number = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 def hook(event, arguments):
     global left
-    if event in ("os.rename", "os.chmod", "shutil.rmtree") or event == "open" and ".partial" in str(arguments[0]):
+    if event in ("open", "os.rename", "os.chmod", "shutil.rmtree") and ".partial" in str(arguments[0]):
         left -= 1
         if left == 0:
             os.kill(os.getpid(), number)

@@ -81,9 +81,12 @@ def test_a_muddled_folder_is_refused(tmp_path, extra, named, cause):
     "text",
     [
         "image,labels,subject\n../p1/image.nii,../p1/seg.nii,x\n../p 2/image.nii,../p 2/seg.nii,\n",
-        "\ufeffImage;LABELS;Subject\r\n\r\n..\\p1\\image.nii;..\\p1\\seg.nii;x\r\n;;\r\n../p 2/image.nii;../p 2/seg.nii",
-        'Our atlases, 2019\n\nnote\tlabel\timage\tsubject\t\na, b\t../p1/seg.nii\t../p1/image.nii\tx\n\t"../p 2/seg.nii"\t../p 2/image.nii',
-        'sep=,\r image , labels, subject\r../p1/image.nii , "../p1/seg.nii", x\r../p 2/image.nii,../p 2/seg.nii,,,\r',
+        "\ufeffImage;LABELS;Subject\r\n\r\n..\\p1\\image.nii;..\\p1\\seg.nii;x\r\n;;\r\n"
+        "../p 2/image.nii;../p 2/seg.nii",
+        "Our atlases, 2019\n\nnote\tlabel\timage\tsubject\t\n"
+        'a, b\t../p1/seg.nii\t../p1/image.nii\tx\n\t"../p 2/seg.nii"\t../p 2/image.nii',
+        'sep=,\r image , labels, subject\r../p1/image.nii , "../p1/seg.nii", x\r'
+        "../p 2/image.nii,../p 2/seg.nii,,,\r",
     ],
 )
 def test_manifests_as_spreadsheets_save_them(tmp_path, text):
@@ -134,9 +137,9 @@ def test_a_muddled_manifest_is_refused(tmp_path, text, cause):
         ),
         (
             "lut.txt",
-            "\ufeff#No.\r\n\r\n0 Unknown 0 0 0 0\r\n70000\tRückenmark 1 2 3 0\r\n1  Parotid_L  255 0 16 0\r\n",
+            "\ufeff#No.\r\n\r\n0 Unknown 0 0 0 0\r\n70000\tRückenmark 1 2 3 0\r\n1 Parotid_L 255 0 16 0\r\n",
         ),
-        ("a.csv", "label,name,color\n1,Parotid_L,#FF0010\n70000,Rückenmark,010203"),
+        ("a.csv", "label,name,color\n1,Parotid_L,#FF0010\n7e+04,Rückenmark,010203"),
         (
             "a.txt",
             "My labels\n\nValue;Structure;Red;Green;Blue\n1,0;Parotid_L;255;0;16\n;;\n70000;Rückenmark;1;2;3",
