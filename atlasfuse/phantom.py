@@ -127,7 +127,8 @@ def _smooth_field(
     bases = []
     for axis, positions in zip(axes, knots, strict=True):
         basis = np.exp(-np.minimum(((axis[:, None] - positions) / length) ** 2 * math.sqrt(2), 30))
-        bases.append((basis / np.linalg.norm(basis, axis=1, keepdims=True)).astype(np.float32))
+        basis /= np.linalg.norm(basis, axis=1, keepdims=True)
+        bases.append(np.where(basis > 1e-6, basis, 0).astype(np.float32))  # denormal products are slow
 
     def field(box: Box) -> Array:
         z, y, x = (basis[side] for basis, side in zip(bases, box, strict=True))

@@ -18,7 +18,7 @@ from atlasfuse.intensity import sample_points, standardise
 from atlasfuse.jit import kernel
 from atlasfuse.jit.types import bool_1d, u16_1d
 from atlasfuse.layers import label_map, overlaps, plan_layers
-from atlasfuse.naming import unify
+from atlasfuse.naming import name_key, unify
 from atlasfuse.scores import ABSTAIN, CODE
 from atlasfuse.structures import Atlas, Segmentation, Structure
 from atlasfuse.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
@@ -258,10 +258,10 @@ def _reordered(stack: Array, order: Sequence[int]) -> Array:
 def _exclusion_zones(
     inputs: Inputs, structures: Mapping[int, Structure], values: set[int]
 ) -> list[tuple[int, Source[Volume]]]:
-    by_name = {structure.name.casefold(): label for label, structure in structures.items()}
+    by_name = {name_key(structure.name): label for label, structure in structures.items()}
     zones = []
     for label, zone in inputs.exclusions:
-        value = int(label) if str(label).isdecimal() else by_name.get(str(label).casefold())
+        value = int(label) if str(label).isdecimal() else by_name.get(name_key(str(label)))
         if value == 0:
             raise UsageError(
                 "--exclude cannot bar the background, which is what a barred label gives way to."

@@ -13,8 +13,13 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.errors import UsageError, collected_warnings
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
-from atlasfuse.io.outputs import atomic_folder, check_outputs, provenance_path, write_text
-from atlasfuse.io.segmentations import check_overlap, check_segmentation_output, write_segmentation
+from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
+from atlasfuse.io.segmentations import (
+    check_overlap,
+    check_segmentation_output,
+    is_mask_folder,
+    write_segmentation,
+)
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
 from atlasfuse.pipeline import Result, run
 from atlasfuse.prepare import Inputs, prepare
@@ -101,6 +106,7 @@ class OutputPaths:
         for path in self.maps.values():
             check_volume_output(path)
         folders = [self.save_probabilities] if self.save_probabilities else []
+        folders += [self.output] if is_mask_folder(self.output) else []
         check_outputs(self.files(), [*paths.files(inputs), *more_inputs], folders=folders)
 
 
@@ -161,8 +167,11 @@ def save(
     segmentation = result.segmentation
     if outputs.flatten:
         segmentation = replace(segmentation, layers=(result.labels,))
-    write_text(provenance_path(outputs.output), json.dumps(provenance, indent=2, ensure_ascii=False) + "\n")
-    write_segmentation(outputs.output, segmentation, reference=target)
+    with atomic(provenance_path(outputs.output)) as record:  # if the labels fail, the old record stays
+        record.write_text(
+            json.dumps(provenance, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace"
+        )
+        write_segmentation(outputs.output, segmentation, reference=target)
 
 
 def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:
