@@ -18,9 +18,11 @@ _LINES = (
     ),  # Slicer, FreeSurfer
     re.compile(rf"(?P<label>\d+)\s+(?P<name>\S+)(\s+{_COLOR})?"),
 )
+_KINDS = ("", "label", "structure", "roi", "organ", "region", "segment")
 _SYNONYMS = {
-    **dict.fromkeys(("value", "labelvalue", "index", "idx", "id", "labelid", "number", "no"), "label"),
-    **dict.fromkeys(("structure", "labelname", "structurename", "roi", "roiname", "organ"), "name"),
+    **{kind + word: "label" for kind in _KINDS for word in ("value", "index", "idx", "id", "number", "no")},
+    **{kind + "name": "name" for kind in _KINDS},
+    **dict.fromkeys(("structure", "roi", "organ", "region"), "name"),
     **dict.fromkeys(("colour", "hex", "rgb"), "color"),
     **{title: part[0] for part in ("red", "green", "blue") for title in (part, f"color{part[0]}")},
 }

@@ -86,6 +86,8 @@ def write_rtstruct(path: Path, segmentation: Segmentation, reference: Path | Non
         f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, role + digest.hexdigest()).int}"
         for role in ("instance", "series")
     )
+    if not all(str(text).isascii() for text in (*names, *map(dataset.get, _FROM_SERIES + _IF_PRESENT))):
+        dataset.SpecificCharacterSet = "ISO_IR 192"  # only when needed, for older systems refuse UTF-8
     # Implicit VR, because the explicit form cannot hold a contour of over 64 kB.
     dataset.file_meta = pydicom.dataset.FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
@@ -136,7 +138,6 @@ def _preamble(series: Series) -> Any:
         ],
     )
     return _item(
-        SpecificCharacterSet="ISO_IR 192",
         SOPClassUID=pydicom.uid.RTStructureSetStorage,
         **{keyword: str(scan.get(keyword) or "") for keyword in _FROM_SERIES},
         **{keyword: scan.get(keyword) for keyword in _IF_PRESENT if keyword in scan},

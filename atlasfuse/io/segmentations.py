@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -20,6 +19,10 @@ from atlasfuse.layers import label_map, label_type
 from atlasfuse.naming import described, from_names, name_key, numbered
 from atlasfuse.structures import Segmentation, Structure
 from atlasfuse.volume import Grid, Source, Volume, union_box
+
+# What a file's name cannot hold is written as in a URL. The percent sign of "Isodose 95%" is left alone.
+_ESCAPE = re.compile(r"%([01][0-9A-F]|2[25AEF]|3[ACEF]|5C|7C)")
+_UNFIT = re.compile(rf'^\.|[/\\:*?"<>|\x00-\x1f]|(?={_ESCAPE.pattern})%')
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -69,9 +72,10 @@ def labelled_extent(labels: Source[Segmentation], grid: Grid) -> Source[Volume] 
         return None
 
     def read() -> Volume:
-        return Volume(
-            ~Volume(np.isnan(labels.header.stored().array), labels.grid).on(grid).array.astype(bool), grid
-        )
+        array = labels.header.stored().array
+        # A map without a single 0 uses NaN for its background, as SPM's do.
+        missing = np.isnan(array) & (array == 0).any()
+        return Volume(Volume(missing, labels.grid).on(grid).array == 0, grid)
 
     return Source(labels.name, grid, read, labels.files)
 
@@ -81,12 +85,12 @@ def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
     for file in files:
         header = open_header(file)
         check_single(header)
-        other = masks.setdefault(name_key(unquote(stem(file))), header)
+        other = masks.setdefault(name_key(_mask_name(file)), header)
         if other is not header:
             raise AtlasfuseError(f"{other.path} and {file} are masks of one structure. Remove or rename one.")
     headers = [masks[key] for key in sorted(masks)]
     grid = _common_grid(headers)
-    names = [unquote(stem(header.path)) for header in headers]
+    names = [_mask_name(header.path) for header in headers]
     labels = numbered(names)
 
     def read() -> Segmentation:
@@ -94,6 +98,10 @@ def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
         return from_names(grid, layers, dict(zip(labels, map(Structure, names), strict=True)))
 
     return Source(str(folder), grid, read, (folder, *(file for header in headers for file in header.files)))
+
+
+def _mask_name(path: Path) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), stem(path))
 
 
 def _common_grid(headers: list[Header]) -> Grid:
@@ -164,8 +172,7 @@ def _write_masks(path: Path, segmentation: Segmentation) -> None:
     with atomic_folder(path) as folder:
         for (label, structure), key in zip(structures.items(), keys, strict=True):
             name = structure.name if keys.count(key) == 1 else f"{structure.name}_{label}"
-            # Percent signs stand for what a file's name cannot hold, as in a URL.
-            name = re.sub(r'^\.|[%/\\:*?"<>|\x00-\x1f]', lambda match: f"%{ord(match[0]):02X}", name)
+            name = _UNFIT.sub(lambda match: f"%{ord(match[0]):02X}", name)
             mask = label_map(segmentation, [label])
             write_volume(
                 folder / f"{name}.nii.gz",

@@ -207,6 +207,7 @@ def test_what_a_planning_system_looks_for(drawn, tmp_path):
     assert (tmp_path / "again.dcm").read_bytes() == file.read_bytes()
     write_segmentation(tmp_path / "other.dcm", named({"Ring": ~RING, "Schädel" * 10: RING}), reference=series)
     other = pydicom.dcmread(tmp_path / "other.dcm")
+    assert other.SpecificCharacterSet == "ISO_IR 192" and "SpecificCharacterSet" not in dataset
     assert other.SOPInstanceUID != dataset.SOPInstanceUID and other.SOPInstanceUID.is_valid
     assert other.StructureSetROISequence[1].ROIName == ("Schädel" * 10)[:58] + "_2"
 

@@ -117,6 +117,13 @@ def test_atlases_abstain_where_they_have_no_data(tmp_path, subjects, method, how
     assert np.array_equal(fused(tmp_path, subjects, method, store)[20:], subjects[1][1][20:])
 
 
+def test_nan_in_place_of_every_zero_is_background(tmp_path):
+    for index, mask in enumerate([LEFT, LEFT, BODY]):
+        save(tmp_path / f"labels/{index}.nii", np.where(mask, 1, np.nan))
+    fuse(tmp_path, "--method", "mv")
+    assert np.array_equal(load(tmp_path / "out.nii.gz")[0], LEFT)
+
+
 def test_more_than_256_atlases_and_labels(tmp_path):
     labels = (np.arange(np.prod(SHAPE), dtype=np.int32) // 2 * 1000).reshape(SHAPE)
     for index in range(300):

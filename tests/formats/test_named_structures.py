@@ -35,7 +35,7 @@ def values(segmentation):
 
 @pytest.mark.parametrize("name", ["a.seg.nrrd", "masks", "masks.v2.final-set"])
 def test_overlapping_structures_and_odd_names_survive(tmp_path, name):
-    masks = {"Körper": BODY, "../L: 50%\\n": LEFT, "R/1.5 <b>": RIGHT, "never drawn": NOTHING}
+    masks = {"Körper": BODY, "../L: 50%\\n": LEFT, "R/1.5 <b>": RIGHT, "95%50Gy %2F": NOTHING}
     assert holds_overlap(tmp_path / name) and not holds_overlap(tmp_path / "a.nrrd")
     write_segmentation(tmp_path / name, named(masks, OBLIQUE))
     read = open_segmentation(tmp_path / name).read()

@@ -157,6 +157,7 @@ def test_label_tables(tmp_path, name, text):
 
 
 def test_real_label_tables(shared_data):
+    assert read_label_table(shared_data / "brain/label_names.csv")[4] == Structure("3rd Ventricle")
     formats = shared_data / "formats"
     freesurfer = read_label_table(formats / "freesurfer-lut/FreeSurferColorLUT.txt")
     assert len(freesurfer) == 1291 and freesurfer[17] == Structure("Left-Hippocampus", (220, 216, 20))
