@@ -21,7 +21,7 @@ from atlasfuse.layers import label_map, overlaps, plan_layers
 from atlasfuse.naming import name_key, unify
 from atlasfuse.scores import ABSTAIN, CODE
 from atlasfuse.structures import Atlas, Segmentation, Structure
-from atlasfuse.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
+from atlasfuse.volume import Array, Grid, Source, Volume, clip_box, grow_box, in_memory, union_box
 from atlasfuse.workers import Workers
 
 MARGIN_VOXELS, MARGIN_MM = 8, 12.0  # of image kept around the structures: the larger of the two
@@ -89,6 +89,29 @@ def prepare(
     cases = [_constrained(case, inputs, zones, wanted) for case in cases]
     overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
     return Prepared(inputs.reference.grid, tuple(cases), structures, segmentations[0].named, overlap)
+
+
+def prepare_proposed(
+    inputs: Inputs,
+    name: str,
+    proposed: Sequence[tuple[Array, Volume]],
+    recipe: Recipe,
+    workers: Workers,
+    wanted: frozenset[str] = frozenset(),
+) -> Prepared:
+    """For scores from elsewhere: each layer's label values, and its winners, which stand in for an atlas."""
+    grid, cases = inputs.reference.grid, []
+    for values, labels in proposed:
+        box = _work_box(grid, [labels], [recipe])
+        codes = np.ascontiguousarray(np.searchsorted(values, labels.on(box).array), CODE)
+        case = Case(box, values, (name,), codes[None], workers=workers)
+        cases.append(_with_images(case, inputs.target, [Atlas(name, in_memory(labels, name))]))
+    present = {int(value) for case in cases for value in case.values[1:]}
+    structures = {value: inputs.table.get(value, Structure(f"Label_{value}")) for value in sorted(present)}
+    zones = _exclusion_zones(inputs, structures, present)
+    overlap = next(iter(overlaps(Segmentation(grid, tuple(labels for _, labels in proposed)))), None)
+    cases = [_constrained(case, inputs, zones, wanted) for case in cases]
+    return Prepared(grid, tuple(cases), structures, False, overlap)
 
 
 def _names(atlas: Atlas) -> tuple[str, str]:

@@ -69,6 +69,12 @@ constraint_options = combined(
 )
 input_options = combined(target_option, atlas_options, naming_options, constraint_options)
 
+roi_option = click.option(
+    "--roi",
+    metavar="bone|MASK",
+    help="For nlm and rf with unregistered atlases: find the region by matching bone, or in this mask.",
+)
+
 mrf_option = stage_option("--mrf", MRF_MODES.values(), "none")
 setting_options = combined(
     click.option(

@@ -39,6 +39,7 @@ class InputPaths:
     exclude: Sequence[tuple[str, Path]] = ()
     label_table: Path | None = None
     aliases: Path | None = None
+    roi: str | None = None  # "bone" or a mask's path, where the atlases are not registered
 
     def open(self) -> Inputs:
         """Check every header."""
@@ -71,7 +72,7 @@ class InputPaths:
             "exclude": [{"label": label, "mask": str(path)} for label, path in self.exclude],
             **{
                 name: (path := getattr(self, name)) and str(path)
-                for name in ("mask", "label_table", "aliases")
+                for name in ("mask", "label_table", "aliases", "roi")
             },
         }
 
@@ -124,7 +125,12 @@ def fuse_files(
     """
     with collected_warnings() as warnings:
         inputs = paths.open()
-        outputs.check(paths, inputs, recipe)
+        roi = open_image(Path(paths.roi)) if paths.roi and paths.roi.lower() != "bone" else None
+        outputs.check(paths, inputs, recipe, roi.files if roi else ())
+        if paths.roi:
+            from atlasfuse.refine.locate import for_shifted_atlases, shifted_atlases
+
+            recipe, align = for_shifted_atlases(recipe), lambda given: shifted_atlases(given, roi, workers)
         prepared = prepare(align(inputs) if align else inputs, [recipe], workers, frozenset(outputs.maps))
         if prepared.overlap and not outputs.flatten:
             check_overlap(outputs.output, prepared.overlap, prepared.structures)

@@ -16,8 +16,8 @@ from atlasfuse.workers import Workers
 
 TOLERANCE = 0.01  # of the residual at any voxel; smaller means are dropped too
 MAX_ITERATIONS = 1000
-PROBES = 64, 4096  # the fewest and the most, for the variance
-_PROBE_BUDGET = 2e8  # probes times strips times neighbours, which small regions may spend on being exact
+PROBES = 125, 1024  # the fewest and the most, for the variance
+_PROBE_BUDGET = 1e7  # probes times strips times neighbours, which small regions may spend on being exact
 
 
 def gaussian_process(

@@ -15,6 +15,7 @@ from atlasfuse.volume import Array
 
 EIGENVECTORS = 16
 REGION_SIZE = 2  # in contour scales
+OPEN_FACES = 0.3  # the weakest share of a slice's faces, across which regions may join
 _DENSE = 200  # pixels up to which a dense decomposition is the quicker
 _SHIFT = -1e-3  # just below the Laplacian's smallest eigenvalue
 
@@ -88,7 +89,7 @@ def spectral_embedding(affinities: sparse.csr_array) -> Array:
 def grow_regions(inside: Array, embedding: Array, contours: Array, pixels: float) -> Array:
     """A region number for each pixel inside: a watershed of the spectral and the local contours together.
 
-    Every region of fewer than `pixels` joins the neighbour behind its weakest face, until none is left.
+    Every region of fewer than `pixels` joins the neighbour behind its weakest face, until none can.
     """
     numbers = np.cumsum(inside).reshape(inside.shape) - 1
     down, right = inside[:-1] & inside[1:], inside[:, :-1] & inside[:, 1:]
@@ -96,8 +97,10 @@ def grow_regions(inside: Array, embedding: Array, contours: Array, pixels: float
     after = np.concatenate([numbers[1:][down], numbers[:, 1:][right]])
     local = np.concatenate([contours[0, :-1][down], contours[1, :, :-1][right]])
     spectral = np.linalg.norm(embedding[before] - embedding[after], axis=1)
-    strength = sum(cue / (cue.sum() or 1) for cue in (local, spectral))
-    faces = np.stack([before, after], 1)[np.argsort(strength, kind="stable")]
+    strength = local / (local.sum() or 1) + spectral / (spectral.sum() or 1)
+    faces = np.stack([before, after], 1)[
+        np.argsort(strength, kind="stable")[: int(OPEN_FACES * strength.size)]
+    ]
     regions = np.arange(len(embedding))
     while True:
         faces = faces[regions[faces[:, 0]] != regions[faces[:, 1]]]

@@ -36,10 +36,11 @@ def textons(levels: Array, region: Array, needed: Array, spacing: Sequence[float
     bank = filter_bank(spacing[1:])
     padded = np.pad(levels, [(0, 0), *((n // 2, n // 2) for n in bank.shape[1:])], "edge")
     windows = sliding_window_view(padded, bank.shape[1:], (1, 2))
-    filters = bank.reshape(len(bank), -1).T
+    filters = 16 * bank.reshape(len(bank), -1).T
 
     def responses(patches: Array) -> Array:
-        return patches.reshape(-1, len(filters)).astype(np.float32) @ filters
+        # In sixteenths of a level, so that rounding errors make no texture of a flat patch.
+        return np.rint(patches.reshape(-1, len(filters)).astype(np.float32) @ filters)
 
     voxels = np.flatnonzero(region)
     chosen = voxels[np.linspace(0, voxels.size - 1, min(voxels.size, _SAMPLES)).astype(np.int64)]

@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from atlasfuse.catalog import DEFAULT_METHOD, METHODS, REFINEMENTS
+from atlasfuse.cli.common import PATH, command
+from atlasfuse.cli.options import (
+    input_options,
+    mrf_option,
+    output_options,
+    roi_option,
+    setting_options,
+    stage_option,
+    take,
+    take_recipe,
+)
+from atlasfuse.errors import UsageError
+from atlasfuse.workers import Workers
+
+_FOR_ATLASES = "atlases", "atlas", "method", "mrf", "select", "roi"
+
+
+def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    label: Any = click.IntRange(0, (1 << 32) - 1)
+    return None if text is None else [label(word, param, ctx) for word in text.split(",")]
+
+
+@command
+@click.option(
+    "--probabilities",
+    type=PATH,
+    metavar="P",
+    help="What to refine: a folder from --save-probabilities, a 4D volume, or labels.",
+)
+@click.option(
+    "--channel-labels",
+    callback=_labels,
+    metavar="0,1,...",
+    help="The label of each volume in P; 0 is background.  [default: the label table's, or 1, 2, ...]",
+)
+@input_options
+@roi_option
+@output_options
+@stage_option("--method", REFINEMENTS.values(), "gp", "refine")
+@stage_option("--initial", METHODS.values(), None, "method")
+@mrf_option
+@setting_options
+def refine(
+    workers: Workers, probabilities: Path | None, channel_labels: list[int] | None, **options: Any
+) -> None:
+    """Move a segmentation's borders toward the contours of the scan.
+
+    \b
+    Examples:
+      atlasfuse refine --target ct.nii.gz --probabilities softmax.nii.gz -o labels.nii.gz
+      atlasfuse refine --target ct.nii.gz --atlases registered/ --initial nlm -o labels.nii.gz
+    """
+    if not options["target"]:
+        raise UsageError("refine needs --target, the scan whose contours it follows.")
+    if probabilities is None:
+        if not options["atlases"] and not options["atlas"]:
+            raise UsageError("there is nothing to refine. Give --probabilities P, or --atlases SET.")
+        if channel_labels:
+            raise UsageError("--channel-labels is for --probabilities.")
+        options["method"] = options["method"] or DEFAULT_METHOD
+    elif any(options[name] not in (None, (), "none") for name in _FOR_ATLASES):
+        raise UsageError(
+            "--probabilities takes the place of --atlases, --atlas, --initial, --mrf, --select and --roi. "
+            "Give one or the other."
+        )
+    recipe = take_recipe(options)
+    from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
+    from atlasfuse.jobs.refine import refine_files
+
+    paths, outputs = take(InputPaths, options), take(OutputPaths, options)
+    if probabilities is None:
+        fuse_files(paths, recipe, outputs, workers)
+    else:
+        refine_files(paths, probabilities, channel_labels, recipe, outputs, workers)

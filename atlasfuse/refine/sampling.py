@@ -1,0 +1,41 @@
+"""Label maps drawn from an image's prior, as in the paper's Fig. 2."""
+
+from typing import Any
+
+import numpy as np
+
+from atlasfuse.case import Case
+from atlasfuse.catalog import Recipe
+from atlasfuse.intensity import sample_points, standardise
+from atlasfuse.refine.gp import draw_samples
+from atlasfuse.refine.prior import Prior
+from atlasfuse.scores import CODE
+from atlasfuse.volume import Volume
+from atlasfuse.workers import Workers
+
+
+def sample_prior(
+    image: Volume,
+    count: int = 1,
+    *,
+    seed: int = 0,
+    preset: str = "default",
+    threads: int | None = None,
+    **options: Any,
+) -> list[Volume]:
+    """Samples of GP(0, K) on the image's grid: each has unit variance, and is smooth between contours.
+
+    `options` are those of `gp`: rho, reach, contour_scale and across_slices. The kernel takes a byte for each
+    voxel and neighbour, so crop a large image first.
+    """
+    recipe = Recipe(None, refine="gp", preset=preset, options=options)
+    settings, grid = recipe.settings(recipe.stages[0]), image.grid.canonical()
+    target = np.empty((1, *grid.shape), np.int16)
+    scale = standardise(image, grid, sample_points(np.ones(grid.shape, bool)), target[0])[0]
+    nobody = np.empty((0, *grid.shape), CODE)
+    case = Case(grid, np.zeros(1, int), (), nobody, None, target, scale.hounsfield, workers=Workers(threads))
+    prior = Prior(
+        case, None, *(settings[name] for name in ("rho", "reach", "contour_scale", "across_slices"))
+    )
+    samples = draw_samples(prior.kernel(), count, seed)
+    return [Volume(sample.reshape(grid.shape), grid).on(image.grid) for sample in samples]
