@@ -27,8 +27,8 @@ from atlasfuse.refine.prior import Prior, contour_scale
 from atlasfuse.refine.regions import region_boxes, voxels_to_label
 from atlasfuse.workers import Workers
 
-BLURS = 0.4, 0.5, 0.6, 0.8  # in contour scales
-BACKGROUND_WEIGHTS = 1, 0.85
+BLURS = 0.1, 0.4, 0.5, 0.6, 0.8  # in contour scales; the first is no blur at all
+BALANCES = 0, 0.1
 
 
 def parotid_phantom():
@@ -53,7 +53,7 @@ def prior_of(case, scores, recipe):
 
 
 def gains():
-    """The blur's width and background weight are chosen for each row with the truth in hand."""
+    """The blur's width and balance are chosen for each row with the truth in hand."""
     rows = []
     cohorts = {name: registered_cases(name) for name in ("hippocampus", "headneck", "brain")}
     for cohort, folders in (cohorts | {"phantom": [parotid_phantom()]}).items():
@@ -61,16 +61,16 @@ def gains():
             plain, gp, unweighted, *blurs = np.mean([variants(folder, method) for folder in folders], 0)
             changes = gp - plain, unweighted - plain, max(blurs) - plain, gp - max(blurs)
             rows.append([cohort, method, f"{plain:.4f}", *(f"{change:+.4f}" for change in changes)])
-    header = ["Cohort", "Method", "Dice", "gp", "gp, background weight 1", "Best blur", "gp over best blur"]
+    header = ["Cohort", "Method", "Dice", "gp", "gp, balance 0", "Best blur", "gp over best blur"]
     table("What refinement adds", header, rows)
 
 
 def variants(folder, method):
     prepared, truth = load(folder), open_image(folder / "truth.nii.gz").read()
     scale = contour_scale(prepared.cases[0].shape, prepared.cases[0].spacing)
-    stages = [("none", {}), ("gp", {}), ("gp", {"background_weight": 1})]
-    for width, weight in itertools.product(BLURS, BACKGROUND_WEIGHTS):
-        stages.append(("blur", {"blur_sigma": width * scale, "background_weight": weight}))
+    stages = [("none", {}), ("gp", {}), ("gp", {"balance": 0})]
+    for width, balance in itertools.product(BLURS, BALANCES):
+        stages.append(("blur", {"blur_sigma": width * scale, "balance": balance}))
     true = truth.array.astype(np.uint16)
     labels = np.unique(true)[1:].tolist()
     found = (run(prepared, Recipe(method, refine=name, options=options)).labels for name, options in stages)
@@ -125,7 +125,7 @@ def parotids():
     scores = score_case(case, Recipe("lwv"))
     probabilities = np.array([scores.probability(code) for code in range(len(case.values))])
     for preset in "default", "paper":
-        recipe = Recipe(None, "none", "gp", preset, {"across_slices": False, "background_weight": 1})
+        recipe = Recipe(None, "none", "gp", preset, {"across_slices": False, "balance": 0})
         score_case(case, Recipe(None, refine="gp", options={"rho": 1}), scores)  # loads the kernels
         ours, seconds = timed(score_case, case, recipe, scores)
         prior, noise = prior_of(case, scores, recipe)

@@ -31,9 +31,7 @@ CONTOUR_SCALE = Option(
 ACROSS_SLICES = Option(
     "across_slices", bool, "Link voxels of different axial slices, where they are in reach."
 )
-BACKGROUND_WEIGHT = Option(
-    "background_weight", float, "Below 1, it offsets the way that smoothing shrinks structures.", 0.1, 10
-)
+BALANCE = Option("balance", float, "Favour small structures, which smoothing shrinks; 0 does not.", high=1)
 REGION_SIZE = Option(
     "region_size", float, "The least width of a voting region in mm; by default 2 contour scales.", 0.01, 100
 )
@@ -62,7 +60,7 @@ METHODS = [
         "random forests on patches",
         "atlasfuse.refine.forest:random_forest",
         "all",
-        {PATCH_RADIUS: None, TREES: 50, FEATURES: 0, CONTEXT: True, MARGIN: 0, SEED: 0},
+        {PATCH_RADIUS: None, TREES: 40, FEATURES: 0, CONTEXT: True, MARGIN: 0, SEED: 0},
         paper={TREES: 500, FEATURES: 12, CONTEXT: False, MARGIN: 4},
     ),
 ]
@@ -72,8 +70,8 @@ REFINEMENTS = [
         "contour-driven Gaussian process",
         "atlasfuse.refine.gp:gaussian_process",
         "target",
-        {**_AFFINITIES, NOISE_VARIANCE: 4, ACROSS_SLICES: True, BACKGROUND_WEIGHT: 0.85},
-        paper={RHO: 0.1, REACH: 18, NOISE_VARIANCE: 1, ACROSS_SLICES: False, BACKGROUND_WEIGHT: 1},
+        {**_AFFINITIES, NOISE_VARIANCE: 4, ACROSS_SLICES: True, BALANCE: 0.1},
+        paper={RHO: 0.1, REACH: 18, NOISE_VARIANCE: 1, ACROSS_SLICES: False, BALANCE: 0},
     ),
     Stage(
         "spectral",
@@ -88,6 +86,6 @@ REFINEMENTS = [
         "Gaussian blur, a control that ignores the image",
         "atlasfuse.refine.blur:blur",
         "none",
-        {BLUR_SIGMA: None, BACKGROUND_WEIGHT: 0.85},
+        {BLUR_SIGMA: None, BALANCE: 0.1},
     ),
 ]

@@ -13,9 +13,7 @@ WIDTH = 0.6  # in contour scales
 _FLOOR = 1e-3  # smaller probabilities are dropped
 
 
-def blur(
-    scores: LabelScores, case: Case, *, blur_sigma: float | None, background_weight: float
-) -> LabelScores:
+def blur(scores: LabelScores, case: Case, *, blur_sigma: float | None, balance: float) -> LabelScores:
     """Each label's map convolved with a Gaussian whose standard deviation is `blur_sigma` mm."""
     sigmas = (blur_sigma or WIDTH * contour_scale(case.shape, case.spacing)) / np.array(case.spacing)
     radius = np.ceil(4 * sigmas).astype(int).tolist()
@@ -31,4 +29,4 @@ def blur(
         return label[0], np.ravel_multi_index(tuple(kept + corner), case.shape), dense[kept]
 
     maps = label_maps(scores, np.ones(case.shape, bool))
-    return from_label_maps(scores.labels(), case.workers.map(smooth, maps, "Blurring"), background_weight)
+    return from_label_maps(scores.labels(), case.workers.map(smooth, maps, "Blurring"), balance)

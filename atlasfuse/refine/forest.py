@@ -1,6 +1,7 @@
 """Random-forest labelling: each block of the region has a forest, learned from the atlases there."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
@@ -20,8 +21,11 @@ TREE_SAMPLES = 2_000, 10_000  # the least and the most for one tree
 POOL = 8  # a block's trees draw their samples from this many times as many
 SMOOTHING = 1.0, 2.0  # of the context's intensities, in mean voxel edges
 LEAF = 8
+BALANCE = (
+    0.1  # a forest under-predicts rare classes, so its fractions are divided by this power of their size
+)
 _OVERLAP = 2, 2, 2  # voxels around a block that it learns from too
-_FLOOR = 1e-3  # smaller probabilities are dropped
+_FLOOR = 0.01  # of an even share; smaller probabilities are dropped
 _BATCH = 16  # trees whose predictions are held at once
 
 
@@ -39,7 +43,7 @@ def random_forest(
 
     Without `context` a forest sees patches alone, and each separate part of the region is one block.
     """
-    patch = axial_patch(case, patch_radius, (1, 1, 1) if context else (1, 3, 3))
+    patch = axial_patch(case, patch_radius, (0, 1, 1) if context else (1, 3, 3))
     wanted = voxels_to_label(case, margin)
     parts = [places_in(wanted, box) for box in region_boxes(wanted)]
     blocks = [block for part in parts for block in _split(part, case.spacing)] if context else parts
@@ -63,7 +67,7 @@ def random_forest(
         box = grow_box(near, np.maximum(patch, 4).tolist(), case.shape)
         describe = _Features(case, box, patch, classes if context else None)
         examples = np.concatenate([describe(i, known[:, columns[atlases == i]]) for i in np.unique(atlases)])
-        questions = describe(None, places)
+        questions = describe(-1, places)
 
         def grow(tree_seed: int) -> tuple[Array, Array]:
             drawn = np.random.default_rng(tree_seed).integers(len(answers), size=min(samples, len(answers)))
@@ -79,7 +83,12 @@ def random_forest(
         for start in range(0, trees, _BATCH):
             for seen, fractions in over_trees.map(grow, seeds[start : start + _BATCH]):
                 total[seen] += fractions
-        kept = np.nonzero(total >= np.minimum(_FLOOR * trees, total.max(0)))
+        if context:
+            total *= np.bincount(answers)[:, None] ** -BALANCE
+        if context and not margin:  # as in voting, a voxel takes only a label that some atlas gives it
+            votes = case.labels[:, *places]
+            total = (total + 1e-6) * np.array([(votes == code).any(0) for code in classes])
+        kept = np.nonzero(total > _FLOOR * total.sum(0) / classes.size)
         return np.ravel_multi_index(tuple(places), case.shape)[kept[1]], classes[kept[0]], total[kept]
 
     return gathered(case, [*filter(None, over_blocks.map(label, range(len(blocks)), "Growing forests"))])
@@ -102,22 +111,35 @@ class _Features:
     patch: tuple[int, ...]
     classes: Array | None
 
-    def __call__(self, atlas: int | None, places: Array) -> Array:
-        """(n, F) float32 for (3, n) indices in an atlas or, if that is None, in the target."""
+    @cached_property
+    def _images(self) -> Array:
+        """(N + 1, C, Z, Y, X) the atlases and then the target, with room around the box for any patch."""
         target, images = self.case.intensities()
-        image = (target if atlas is None else images[atlas])[:, *self.box].astype(np.float32)
-        at = places - corner_of(self.box)
-        padded = np.pad(image, [(0, 0), *((r, r) for r in self.patch)], "edge")
-        offsets = np.ravel_multi_index(np.nonzero(np.ones(2 * np.array(self.patch) + 1)), padded.shape[1:])
-        patches = offsets[:, None] + np.ravel_multi_index(tuple(at), padded.shape[1:])
-        columns = [row for channel in padded for row in channel.ravel()[patches]]
+        stack = np.concatenate([images[:, :, *self.box], target[None, :, *self.box]])
+        return np.pad(stack, [(0, 0), (0, 0), *((r + 1, r + 1) for r in self.patch)], "edge")
+
+    def __call__(self, subject: int, places: Array) -> Array:
+        """(n, F) float32 for (3, n) indices in an atlas or, as subject -1, in the target."""
+        at = places - corner_of(self.box) + np.array(self.patch)[:, None] + 1
+        columns = [*self._patches(subject, at, self.patch)]
         if self.classes is not None:
-            columns += [*at, *(column for channel in image for column in self._surroundings(channel, at))]
+            for channel in self._images[subject]:
+                columns += self._surroundings(channel.astype(np.float32), at)
             # An atlas is described by the others' votes, as the target will be.
-            votes = np.delete(self.case.labels[:, *places], [] if atlas is None else [atlas], 0)
-            voters = np.maximum((votes != ABSTAIN).sum(0), 1)
-            columns += [(votes == code).sum(0) / voters for code in self.classes]
+            voters = [atlas for atlas in range(len(self.case.labels)) if atlas != subject]
+            votes, own = self.case.labels[:, *places][voters], self._patches(subject, at, (1, 1, 1))
+            distances = [((self._patches(atlas, at, (1, 1, 1)) - own) ** 2).sum(0) for atlas in voters]
+            weights = (votes != ABSTAIN) / (np.reshape(distances, votes.shape) + 1.0).astype(float) ** 2
+            weights /= weights.sum(0) + 1e-300
+            columns += [*at, *((weights * (votes == code)).sum(0) for code in self.classes)]
         return np.ascontiguousarray(np.array(columns, np.float32).T)
+
+    def _patches(self, subject: int, at: Array, radius: tuple[int, ...]) -> Array:
+        """(P, n) float32, channel after channel."""
+        image = self._images[subject]
+        steps = np.array(image.strides) // image.itemsize
+        offsets = np.argwhere(np.ones([len(image), *(2 * r + 1 for r in radius)])) - [0, *radius]
+        return image.ravel().take((offsets @ steps)[:, None] + steps[1:] @ at).astype(np.float32)
 
     def _surroundings(self, channel: Array, at: Array) -> list[Array]:
         """At each scale: the smoothed intensity, its difference from the voxel's own, and its slopes."""

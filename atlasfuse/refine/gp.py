@@ -29,7 +29,7 @@ def gaussian_process(
     reach: float | None,
     contour_scale: float | None,
     across_slices: bool,
-    background_weight: float,
+    balance: float,
 ) -> LabelScores:
     """The posterior mean of every label's map (eq. 3), clipped at 0 and normalised."""
     prior = Prior(case, scores, rho, reach, contour_scale, across_slices)
@@ -47,7 +47,7 @@ def gaussian_process(
 
     largest_first = sorted(label_maps(scores, prior.region), key=lambda label: -label[1].size)
     means = case.workers.map(regress, largest_first, "Refining")
-    refined = from_label_maps(scores.labels(), means, background_weight)
+    refined = from_label_maps(scores.labels(), means, balance)
     if maps:
         maps["uncertainty"] = posterior_variance(kernel, noise_variance, case.workers)
     return prior.described(refined, **maps)

@@ -8,6 +8,7 @@ from atlasfuse.scores import CODE, LabelScores, group_by
 from atlasfuse.volume import Array, Box
 
 CERTAIN = 0.995
+_SMALLEST = 1e-3  # of the largest label; smaller ones gain no more from balancing
 LabelMap = tuple[int, Array, Array]  # a code, flat voxels, and its float32 value at each
 
 
@@ -68,8 +69,12 @@ def label_maps(scores: LabelScores, region: Array) -> list[LabelMap]:
     return [(int(codes[group[0]]), voxels[group], values[group]) for group in group_by(codes)]
 
 
-def from_label_maps(base: Array, maps: Sequence[LabelMap], background_weight: float = 1) -> LabelScores:
-    """Normalised scores from positive maps. A voxel that is in none of them keeps its code in `base`."""
+def from_label_maps(base: Array, maps: Sequence[LabelMap], balance: float = 0) -> LabelScores:
+    """Normalised scores from positive maps. A voxel that is in none of them keeps its code in `base`.
+
+    Smoothing lets large labels eat into small ones. So each map is divided by the power `balance`
+    of its sum over the voxels that it shares.
+    """
     base = base.copy()
     seen, shared = np.zeros((2, base.size), bool)
     for code, own, _ in maps:
@@ -82,6 +87,8 @@ def from_label_maps(base: Array, maps: Sequence[LabelMap], background_weight: fl
     parts = []
     for code, own, values in sorted(maps, key=lambda label: label[0]):
         rivals = shared[own]
-        weighted = values[rivals] * np.float32(1 if code else background_weight)
-        parts.append((rows[own[rivals]], np.full(weighted.size, code, CODE), weighted))
+        parts.append((rows[own[rivals]], np.full(np.count_nonzero(rivals), code, CODE), values[rivals]))
+    sums = [float(values.sum()) for _, _, values in parts]
+    for (_, _, values), own_sum in zip(parts, sums, strict=True):
+        values *= max(own_sum / (max(sums) or 1), _SMALLEST) ** -balance
     return LabelScores.from_parts(base, voxels, parts)

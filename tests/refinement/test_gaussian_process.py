@@ -87,9 +87,19 @@ def test_the_stage_gives_eq_3_over_the_whole_slice():
     k = twin_kernel(prior.contours, prior.region, prior.spacing, 0.15, 2.5)
     observed = all_probabilities(initial, 3)[:, prior.region]
     means = np.maximum(k @ cho_solve(cho_factor(k + 4 * np.eye(len(k))), observed.T), 0).T
-    found = all_probabilities(run(case, "gp", initial, background_weight=1), 3)
+    found = all_probabilities(run(case, "gp", initial, balance=0), 3)
     np.testing.assert_allclose(found[:, prior.region], means / means.sum(0), atol=0.025)
     np.testing.assert_array_equal(found[:, ~prior.region], all_probabilities(initial, 3)[:, ~prior.region])
+
+
+def test_balance_divides_each_map_by_a_power_of_its_sum():
+    case, _ = blobs(1)
+    initial = run(case, "mv")
+    plain, balanced = (run(case, "gp", initial, balance=power) for power in (0, 0.2))
+    expected = all_probabilities(plain, 3).reshape(3, -1)[:, plain.voxels]
+    expected /= expected.sum(1, keepdims=True) ** 0.2
+    found = all_probabilities(balanced, 3).reshape(3, -1)[:, plain.voxels]
+    np.testing.assert_allclose(found, expected / expected.sum(0), atol=0.005)
 
 
 def test_contours_beat_a_blur():
@@ -100,7 +110,7 @@ def test_contours_beat_a_blur():
         blurs = [run(case, "blur", initial, blur_sigma=sigma) for sigma in (0.5, 1, 1.5)]
         best = max(dice(scores.labels(), truth) for scores in [initial, *blurs])
         results.append(dice(run(case, "gp", initial).labels(), truth) - best)
-    assert min(results) > 0.01
+    assert min(results) > 0 and np.mean(results) > 0.02
 
 
 @pytest.mark.parametrize("name", ["gp", "spectral", "blur"])
@@ -152,7 +162,7 @@ def test_blur_equals_scipy_on_whole_volumes():
     case, _ = blobs(6, spacing=(2, 1, 1))
     initial = run(case, "mv")
     expected = gaussian_filter(all_probabilities(initial, 3), (0, 0.6, 1.2, 1.2), mode="nearest")
-    found = run(case, "blur", initial, blur_sigma=1.2, background_weight=1)
+    found = run(case, "blur", initial, blur_sigma=1.2, balance=0)
     np.testing.assert_allclose(all_probabilities(found, 3), expected, atol=3e-3)
 
 
