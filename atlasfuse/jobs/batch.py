@@ -24,7 +24,7 @@ def run_batch(cases: Sequence[BatchCase], summary: Path, executor: Executor, wor
     for task in tasks:
         task.record.unlink(missing_ok=True)
     try:
-        _summarise(cases, summary)  # so that no earlier summary outlives a kill
+        write_summary(cases, summary)  # so that no earlier summary outlives a kill
         with closing(executor.run(tasks)) as endings:
             for count, (task, cause) in enumerate(endings, 1):
                 case = by_name[task.name]
@@ -35,7 +35,7 @@ def run_batch(cases: Sequence[BatchCase], summary: Path, executor: Executor, wor
                 if workers.progress:
                     workers.progress("Targets", count, len(tasks))
     finally:
-        _summarise(cases, summary)
+        write_summary(cases, summary)
     raise_failures(cases, f" The others are complete; see {summary}.")
 
 
@@ -57,7 +57,7 @@ def raise_failures(cases: Sequence[BatchCase], remark: str = "") -> None:
         raise AtlasfuseError("\n  ".join([heading, *(f"{case.name}: {case.error}" for case in failed)]))
 
 
-def _summarise(cases: Sequence[BatchCase], summary: Path) -> None:
+def write_summary(cases: Sequence[BatchCase], summary: Path) -> None:
     """A row for each structure of each case: failures first, then misfits, then by estimated Dice."""
     rows: list[dict[str, Any]] = []
     for case in cases:

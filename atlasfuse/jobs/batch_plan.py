@@ -62,7 +62,6 @@ class BatchCase:
     task: Task | None = None
     provenance: dict[str, Any] | None = None
     error: str | None = None
-    voxels: int = 0
 
 
 def plan(cohort: Cohort, workers: Workers, *, save: bool) -> list[BatchCase]:
@@ -178,9 +177,13 @@ class _Digests:
         return [(file.name, self._digest(file)) if file and file.is_file() else None for file in files]
 
     def of_atlases(self, inputs: Inputs) -> str:
-        sources = [(a.name, a.subject, *a.images, a.labels, a.coverage) for a in inputs.atlases]
         contents = [
-            (name, subject, [s and self.of(s.files) for s in rest]) for name, subject, *rest in sources
+            (
+                a.name,
+                a.subject,
+                [source and self.of(source.files) for source in (*a.images, a.labels, a.coverage)],
+            )
+            for a in inputs.atlases
         ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 

@@ -82,7 +82,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def serve() -> None:
-    """Run the task that `batch` sends to the standard input, and stop early if `batch` closes that or dies."""
+    """Run the task that `batch` sends to the standard input, and stop early if `batch` dies."""
     task, threads = pickle.load(sys.stdin.buffer)
 
     def follow_parent() -> None:

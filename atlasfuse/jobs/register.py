@@ -13,17 +13,18 @@ from atlasfuse.io.outputs import check_outputs
 from atlasfuse.jobs.register_cache import cache_folder, remembered
 from atlasfuse.layers import present_labels
 from atlasfuse.naming import name_key
-from atlasfuse.register.apply import warped_atlas
+from atlasfuse.register.apply import turn, warped_atlas
 from atlasfuse.register.greedy import Greedy
-from atlasfuse.register.pair import FAILED, Fit, Pair
+from atlasfuse.register.pair import FAILED, Fit, Pair, best_fit
 from atlasfuse.register.scan import Scan
+from atlasfuse.register.zone import Zone
 from atlasfuse.structures import Atlas
-from atlasfuse.volume import Box, Grid, Source, Volume, bounding_box, clip_box, union_box
+from atlasfuse.volume import Grid, Source, Volume
 from atlasfuse.workers import Workers
 
-# Bounds on the similarity after the affine step: one of its own, and a share of what the better atlases reach.
+# Bounds on the similarity after the affine step: a fixed one, and a share of what the better atlases reach.
 DOUBTFUL = 0.4, 0.75
-FAILING = 0.25, 0.55
+FAILING = 0.25, 0.6
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class Registration:
     """What became of one atlas."""
 
     atlas: Atlas
-    structures: Box | None = None  # where its labels lie
+    zone: Zone | None = None
     names: frozenset[str] = frozenset()  # of its structures, if it knows them by name
     digest: str = ""
     affine: Fit = FAILED
@@ -89,7 +90,7 @@ def register(
     _check(target, atlases, select, resolution)
     if work:
         check_outputs([cache_folder(work) / "any.npz"], [])
-    scan = Scan.of([source.read() for source in target])
+    scan = Scan.read(target)
     if scan.blank:
         raise AtlasfuseError(f"{target[0].name} is blank, so nothing can be registered to it.")
     everyone = [Registration(atlas) for atlas in atlases]
@@ -119,6 +120,16 @@ def register(
             log.warning(
                 "Atlas %s could not be registered: %s. It is left out.", each.atlas.name, each.failure
             )
+        elif (
+            each.final
+            and (angle := turn(each.final.transform.matrix, scan.grid, each.atlas.images[0].grid)) > 60
+        ):
+            log.warning(
+                "Atlas %s fits only when it is turned by %.0f degrees. If its header or the target's is "
+                "wrong, check that left and right are not swapped.",
+                each.atlas.name,
+                angle,
+            )
     return everyone
 
 
@@ -132,16 +143,14 @@ class _Steps:
     resolution: float | None
 
     def align(self, each: Registration) -> None:
-        scan, segmentation = _scan(each.atlas), each.atlas.labels.read()
-        crops = [layer.crop(box) for layer in segmentation.layers if (box := bounding_box(layer.array))]
-        if crops:
-            each.structures = clip_box(union_box(c.grid.box_in(scan.grid) for c in crops), scan.grid.shape)
+        scan, segmentation = Scan.read(each.atlas.images, each.atlas.coverage), each.atlas.labels.read()
+        each.zone = Zone.of(segmentation.layers, scan)
         if segmentation.named:
             each.names = frozenset(
                 name_key(segmentation.structures[v].name) for v in present_labels(segmentation)
             )
         each.digest = scan.digest
-        if each.structures is None:
+        if each.zone is None:
             each.failure = f"{each.atlas.labels.name} has no labels on the image"
         elif scan.blank:
             each.failure = f"{each.atlas.images[0].name} is blank"
@@ -149,9 +158,7 @@ class _Steps:
             each.affine = self._fit(each, "align", Pair.align, scan)
 
     def realign(self, each: Registration) -> None:
-        each.affine = max(
-            each.affine, self._fit(each, "realign", Pair.realign), key=lambda fit: fit.similarity
-        )
+        each.affine = best_fit(each.affine, self._fit(each, "realign", Pair.realign))
         each.retried = True
 
     def deform(self, each: Registration) -> None:
@@ -168,15 +175,13 @@ class _Steps:
     def _fit(
         self, each: Registration, step: object, run: Callable[[Pair], Fit], scan: Scan | None = None
     ) -> Fit:
+        zone, atlas = each.zone, each.atlas
+        assert zone
+
         def compute() -> Fit:
-            assert each.structures
-            return run(Pair(self.target, scan or _scan(each.atlas), each.structures, self.greedy))
+            return run(Pair(self.target, scan or Scan.read(atlas.images, atlas.coverage), zone, self.greedy))
 
-        return remembered(self.work, (self.target.digest, each.digest, each.structures, step), compute)
-
-
-def _scan(atlas: Atlas) -> Scan:
-    return Scan.of([source.read() for source in atlas.images], atlas.coverage and atlas.coverage.read())
+        return remembered(self.work, (self.target.digest, each.digest, zone.digest, step), compute)
 
 
 def _sound(registrations: Sequence[Registration]) -> list[Registration]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from atlasfuse.register.scan import canonical_values
+from atlasfuse.register.scan import read_values
 from atlasfuse.register.transform import Transform, scaling, whole
 from atlasfuse.structures import Atlas, Segmentation
 from atlasfuse.volume import Array, Grid, Source, Volume, clip_box
@@ -16,7 +16,7 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
 
     def image(source: Source[Volume]) -> Source[Volume]:
         def read() -> Volume:
-            values = canonical_values(source.read(), own, atlas.coverage and atlas.coverage.read())
+            values = read_values(source, own, atlas.coverage)
             return Volume(transform.image(values, whole(target.shape)), target).on(grid)
 
         return Source(source.name, grid, read, source.files)
@@ -52,7 +52,17 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
 
 def in_world(transform: Transform, target: Grid, atlas: Grid) -> tuple[Array, Array, Grid]:
     """In RAS mm: the 4 x 4 matrix from target to atlas, the displacements that precede it, and their grid."""
-    target, atlas = target.canonical(), atlas.canonical()
+    target = target.canonical()
     grid = Grid(transform.shifts.shape[:3], target.affine @ np.linalg.inv(transform.lattice))
     shifts = np.einsum("ab,...b->...a", target.affine[:3, :3].astype(np.float32), transform.shifts)
-    return atlas.affine @ transform.matrix @ np.linalg.inv(target.affine), shifts, grid
+    return _world_matrix(transform.matrix, target, atlas), shifts, grid
+
+
+def turn(matrix: Array, target: Grid, atlas: Grid) -> float:
+    """By how many degrees a matrix between indices turns the world."""
+    left, _, right = np.linalg.svd(_world_matrix(matrix, target, atlas)[:3, :3])
+    return float(np.degrees(np.arccos(np.clip((np.trace(left @ right) - 1) / 2, -1, 1))))
+
+
+def _world_matrix(matrix: Array, target: Grid, atlas: Grid) -> Array:
+    return atlas.canonical().affine @ matrix @ np.linalg.inv(target.canonical().affine)

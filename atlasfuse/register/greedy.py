@@ -45,7 +45,7 @@ class Greedy:
         """
         axes = np.ix_(*[_axes(fixed)] * 2)
         matrix = np.eye(4)
-        matrix[axes] = self._run(f"-a -dof 12 -ia-identity {options}", fixed, spacing, moving, placement)
+        matrix[axes] = self._run(f"-a -ia-identity {options}", fixed, spacing, moving, placement)
         return matrix
 
     def deformable(self, options: str, fixed: Array, spacing: Array, moving: Array) -> Array:
@@ -57,7 +57,7 @@ class Greedy:
 
     def _run(self, options: str, fixed: Array, spacing: Array, moving: Array, placement: Array) -> Array:
         axes = _axes(fixed)
-        images = {}
+        images: dict[str, tuple[Array, Array]] = {}
         for name, flag, channels, matrix in (
             ("fixed", "-gm", fixed, np.diag([*spacing, 1])),
             ("moving", "-mm", moving, placement),
@@ -67,7 +67,7 @@ class Greedy:
             known = np.isfinite(channels).all(0)
             images |= {f"{name}{c}": (np.where(known, image, 0), matrix) for c, image in enumerate(channels)}
             if not known.all():
-                images[f"{name}_mask"] = known.astype(np.float32), matrix
+                images[f"{name}_mask"] = np.asarray(known, np.float32), matrix
                 options += f" {flag} {name}_mask"
         options += "".join(f" -i fixed{c} moving{c}" for c in range(len(fixed)))
         answer = self._ask((options, images))

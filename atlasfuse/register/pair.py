@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,112 +11,138 @@ from atlasfuse.register.greedy import Greedy, RegistrationFailed
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.search import best_shift, centred, header_start, turned
 from atlasfuse.register.transform import Transform, mapped_box, scaling
+from atlasfuse.register.zone import REACH_MM, Zone
 from atlasfuse.volume import Array, Box, clip_box
 
-CONTEXT_MM, MARGIN_MM = 40.0, 20.0  # around the structures, for the affine and the deformable step
-AFFINE_VOXELS, DEFORMABLE_VOXELS = 16_000, 2_000_000
+CONTEXT_MM = 40.0  # around the structures, for the search and the rigid step
+COARSE_VOXELS, AFFINE_VOXELS, DEFORMABLE_VOXELS = 16_000, 32_000, 2_000_000
+_ITERATIONS = (20, 40, 60, 60)  # of the deformable step, from the finest level down
+_SMOOTHING = "-s 2vox 0.5vox"  # of each update, and of the whole field
 _STRETCH = 1.8  # an affine that stretches or squeezes more has collapsed
+_FULL_OVERLAP = 0.4  # a smaller share of the zone can match by chance, so its similarity is discounted
+_CHANCE = 6  # over the root of the voxel count: the correlation that fitting finds in unrelated images
 _FADE = 8  # voxels over which the displacements fall to zero beyond their lattice
-TUNE = dict(aff="-n 50", r=2, it=[20, 40, 60], opt="-s 1.732vox 0.55vox")
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A transform from the target's indices to the atlas's, and the similarity that it gives; 0 if it failed."""
+    """A transform from the target's indices to the atlas's, and the similarity that it gives."""
 
     transform: Transform
-    similarity: float
+    similarity: float  # from 0, which is also for a failure, to 1
 
 
 FAILED = Fit(Transform(np.eye(4)), 0.0)
+
+
+def best_fit(*fits: Fit) -> Fit:
+    return max(fits, key=lambda fit: fit.similarity)
 
 
 @dataclass(frozen=True, eq=False)
 class Pair:
     target: Scan
     atlas: Scan
-    structures: Box  # of the atlas
+    zone: Zone
     greedy: Greedy
 
     def align(self) -> Fit:
-        """The better affine step from two starts at the headers' orientation: centred, and the best shift."""
+        """The affine step from two starts at the headers' orientation: centred, and the best shift."""
         header = header_start(self.target, self.atlas)
-        return self._best_affine([centred(header, self.target, self.atlas), self._search(header)[1]])
+        return self._affine([centred(header, self.target, self.atlas), self._search(header)[1]])
 
     def realign(self) -> Fit:
-        """The best affine step from other starts: the headers' own, and the best shifts after turns."""
+        """The affine step from other starts: the headers' own, and the best shifts after turns."""
         header = header_start(self.target, self.atlas)
         found = sorted(map(self._search, turned(header, self.target)), key=lambda start: -start[0])
-        return self._best_affine([header, *(matrix for _, matrix in found[:4])])
+        return self._affine([header, *(matrix for _, matrix in found[:5])])
 
     def deform(self, matrix: Array, resolution: float | None) -> Fit:
-        """The deformable step after an affine one, around the structures, on voxels of `resolution` mm."""
+        """The deformable step after an affine one, on voxels of `resolution` mm."""
         try:
-            box = self._in_target(matrix, MARGIN_MM)
+            box = self._in_target(matrix, REACH_MM)
             edge = resolution or edge_for(self.target, box, DEFORMABLE_VOXELS)
             lattice = Lattice.over(self.target, box, edge)
-            fixed, moving = self._images(lattice, matrix)
-            levels = 1 + sum(_shortest(lattice) >= size for size in (16, 64))
-            iterations = "x".join(map(str, reversed(TUNE["it"][:levels])))
-            options = f"{_metric(lattice, TUNE['r'])} -n {iterations} {TUNE['opt']}"
-            shifts = self.greedy.deformable(options, fixed, lattice.spacing, moving) / self.target.spacing
+            shifts = self.greedy.deformable(
+                f"{_metric(lattice, 1)} {_levels(lattice, _ITERATIONS, 12)} {_SMOOTHING}",
+                self.target.sample(lattice.matrix, lattice.shape),
+                lattice.spacing,
+                self.atlas.sample(matrix @ lattice.matrix, lattice.shape),
+            )
+            fade = _FADE * self.target.spatial
+            shifts = np.pad(
+                shifts / self.target.spacing, [*zip(fade, fade, strict=True), (0, 0)], "linear_ramp"
+            )
+            placement = scaling(1, fade) @ np.linalg.inv(lattice.matrix)
+            return self._judged(Transform(matrix, shifts.astype(np.float16), placement))
         except RegistrationFailed:
             return FAILED
-        fade = _FADE * self.target.spatial
-        shifts = np.pad(shifts, [*zip(fade, fade, strict=True), (0, 0)], "linear_ramp").astype(np.float16)
-        transform = Transform(matrix, shifts, scaling(1, fade) @ np.linalg.inv(lattice.matrix))
-        return Fit(transform, self._similarity(transform))
 
     def _search(self, matrix: Array) -> tuple[float, Array]:
-        return best_shift(matrix, self.target, self.atlas, self.atlas.around(self.structures, CONTEXT_MM))
+        return best_shift(matrix, self.target, self.atlas, self.atlas.around(self.zone.box, CONTEXT_MM))
 
-    def _best_affine(self, starts: list[Array]) -> Fit:
-        return max(map(self._affine, starts), key=lambda fit: fit.similarity)
+    def _affine(self, starts: list[Array]) -> Fit:
+        """Rigid from each start, on all that is near; then affine from the best, on the zone alone.
 
-    def _affine(self, start: Array) -> Fit:
+        Left free from the start, an affine stretches the atlas to match the ends of the two scans.
+        """
+        rigid = best_fit(*(self._linear(start, rigid=True) for start in starts))
+        return (
+            best_fit(rigid, self._linear(rigid.transform.matrix, rigid=False)) if rigid.similarity else rigid
+        )
+
+    def _linear(self, start: Array, *, rigid: bool) -> Fit:
         try:
-            lattice = self._coarse(start, CONTEXT_MM)
+            margin, voxels = (CONTEXT_MM, COARSE_VOXELS) if rigid else (REACH_MM, AFFINE_VOXELS)
+            lattice = self._lattice(start, margin, voxels)
+            fixed = (
+                self.target.sample(lattice.matrix, lattice.shape) if rigid else self._zoned(start, lattice)
+            )
             source = Lattice.over(
-                self.atlas, self.atlas.around(self.structures, 2 * CONTEXT_MM), lattice.spacing.min()
+                self.atlas, self.atlas.around(self.zone.box, 2 * margin), lattice.spacing.min()
             )
             to_atlas = start @ lattice.matrix @ scaling(1 / lattice.spacing)  # from mm on the lattice
+            levels = _levels(lattice, (10, 40) if rigid else (25,), 8)
             found = self.greedy.affine(
-                f"{_metric(lattice, 2)} {TUNE['aff']}",
-                self.target.sample(lattice.matrix, lattice.shape),
+                f"-dof {6 if rigid else 12} {_metric(lattice, 2)} {levels}",
+                fixed,
                 lattice.spacing,
                 self.atlas.sample(source.matrix, source.shape),
                 np.linalg.solve(to_atlas, source.matrix),
             )
+            stretches = np.linalg.svd(found[:3, :3], compute_uv=False)
+            if np.linalg.det(found) <= 0 or stretches.max() > _STRETCH or stretches.min() < 1 / _STRETCH:
+                return FAILED
+            return self._judged(Transform(to_atlas @ found @ np.linalg.solve(to_atlas, start)))
         except RegistrationFailed:
             return FAILED
-        stretches = np.linalg.svd(found[:3, :3], compute_uv=False)
-        if np.linalg.det(found) <= 0 or stretches.max() > _STRETCH or stretches.min() < 1 / _STRETCH:
-            return FAILED
-        transform = Transform(to_atlas @ found @ np.linalg.solve(to_atlas, start))
-        return Fit(transform, self._similarity(transform))
 
-    def _similarity(self, transform: Transform) -> float:
-        try:
-            lattice = self._coarse(transform.matrix, MARGIN_MM)
-        except RegistrationFailed:
-            return 0.0
-        fixed = self.target.sample(lattice.matrix, lattice.shape)
-        return local_correlation(fixed, self.atlas.sample(transform.after(lattice.matrix), lattice.shape))
+    def _judged(self, transform: Transform) -> Fit:
+        lattice = self._lattice(transform.matrix, REACH_MM, COARSE_VOXELS)
+        fixed = self._zoned(transform.matrix, lattice)
+        moving = self.atlas.sample(transform.after(lattice.matrix), lattice.shape)
+        shared = max(1, int(np.isfinite(fixed + moving).all(0).sum()))
+        possible = min(self.zone.volume * self.atlas.known, self.target.known * self.target.volume)
+        overlap = min(1, shared * lattice.spacing.prod() / possible / _FULL_OVERLAP)
+        chance = min(0.5, _CHANCE / math.sqrt(shared))
+        similarity = max(0, local_correlation(fixed, moving) - chance) / (1 - chance) * overlap
+        return Fit(transform, round(float(similarity), 6))
+
+    def _zoned(self, matrix: Array, lattice: Lattice) -> Array:
+        """The target on the lattice, with NaN outside the atlas's zone."""
+        inside = self.zone.holds(matrix @ lattice.matrix, lattice.shape)
+        return np.where(inside, self.target.sample(lattice.matrix, lattice.shape), np.float32("nan"))
+
+    def _lattice(self, matrix: Array, margin: float, voxels: int) -> Lattice:
+        box = self._in_target(matrix, margin)
+        return Lattice.over(self.target, box, edge_for(self.target, box, voxels))
 
     def _in_target(self, matrix: Array, margin: float) -> Box:
         """The box of the target that the atlas's structures and a margin fall on."""
-        box = clip_box(mapped_box(np.linalg.inv(matrix), self.structures), self.target.grid.shape)
+        box = clip_box(mapped_box(np.linalg.inv(matrix), self.zone.box), self.target.grid.shape)
         if box is None:
             raise RegistrationFailed
         return self.target.around(box, margin)
-
-    def _coarse(self, matrix: Array, margin: float) -> Lattice:
-        box = self._in_target(matrix, margin)
-        return Lattice.over(self.target, box, edge_for(self.target, box, AFFINE_VOXELS))
-
-    def _images(self, lattice: Lattice, matrix: Array) -> tuple[Array, Array]:
-        fixed = self.target.sample(lattice.matrix, lattice.shape)
-        return fixed, self.atlas.sample(matrix @ lattice.matrix, lattice.shape)
 
 
 def local_correlation(first: Array, second: Array, block: int = 4) -> float:
@@ -128,12 +155,15 @@ def local_correlation(first: Array, second: Array, block: int = 4) -> float:
     index = np.ravel_multi_index(tuple(blocks), first.shape)
     count = np.maximum(np.bincount(index), 1)
     a, b = (image[known] - (np.bincount(index, image[known]) / count)[index] for image in (first, second))
-    spread = np.sqrt((a * a).sum() * (b * b).sum())
-    return round(max(0.0, float((a * b).sum() / spread)), 6) if spread > 1e-9 else 0.0
+    spread = math.sqrt((a * a).sum() * (b * b).sum())
+    return float((a * b).sum() / spread) if spread > 1e-9 else 0.0
 
 
-def _shortest(lattice: Lattice) -> int:
-    return min(size for size in lattice.shape if size > 1)
+def _levels(lattice: Lattice, iterations: tuple[int, ...], smallest: int) -> str:
+    """A pyramid that halves the lattice for as long as each side keeps `smallest` voxels."""
+    shortest = min(size for size in lattice.shape if size > 1)
+    kept = [count for level, count in enumerate(iterations) if not level or shortest >> level >= smallest]
+    return "-n " + "x".join(map(str, reversed(kept if len(kept) > 1 else [max(iterations)])))
 
 
 def _metric(lattice: Lattice, radius: int) -> str:

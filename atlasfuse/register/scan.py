@@ -12,7 +12,7 @@ import numpy as np
 
 from atlasfuse.intensity import AIR, is_hounsfield
 from atlasfuse.register.transform import Transform, scaling, whole
-from atlasfuse.volume import Array, Box, Grid, Volume, grow_box
+from atlasfuse.volume import Array, Box, Grid, Source, Volume, grow_box
 
 # Soft tissue gets most of the range. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.8, 1)
@@ -28,9 +28,9 @@ class Scan:
     _reduced: dict[tuple[int, ...], list[Array]] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, images: Sequence[Volume], coverage: Volume | None = None) -> Scan:
+    def read(cls, images: Sequence[Source[Volume]], coverage: Source[Volume] | None = None) -> Scan:
         grid = images[0].grid.canonical()
-        return cls(grid, tuple(canonical_values(image, grid, coverage) for image in images))
+        return cls(grid, tuple(read_values(image, grid, coverage) for image in images))
 
     @cached_property
     def spacing(self) -> Array:
@@ -62,6 +62,15 @@ class Scan:
     def windows(self) -> list[tuple[Sequence[float], Sequence[float]]]:
         """For each channel, intensities and what they become, from 0 to 1."""
         return [_CT_WINDOW if is_hounsfield(Volume(c, self.grid)) else _window(c) for c in self.channels]
+
+    @property
+    def volume(self) -> float:
+        return float((self.spacing * self.grid.shape).prod())
+
+    @cached_property
+    def known(self) -> float:
+        """The share of the voxels that have a value."""
+        return max(float(np.isfinite(_thinned(self.channels[0])).mean()), 1e-6)
 
     @property
     def blank(self) -> bool:
@@ -102,31 +111,35 @@ class Lattice:
 
 
 def edge_for(scan: Scan, box: Box, voxels: int) -> float:
-    """The finest edge in mm, in steps of 2%, at which a lattice over `box` has no more than so many voxels."""
+    """The finest edge in mm, in steps of 2%, at which a lattice over `box` has at most so many voxels."""
     edge = float(scan.spacing.min())
     while math.prod(Lattice.over(scan, box, edge).shape) > voxels:
         edge *= 1.02
     return edge
 
 
-def canonical_values(image: Volume, grid: Grid, coverage: Volume | None = None) -> Array:
+def read_values(source: Source[Volume], grid: Grid, coverage: Source[Volume] | None) -> Array:
     """C-ordered float32 values on `grid`, NaN where they are missing, infinite or not covered."""
-    values = np.array(image.on(grid).array, np.float32, order="C")
-    if image.grid.box_in(grid) != whole(grid.shape):
-        values[~Volume(np.broadcast_to(True, image.grid.shape), image.grid).on(grid).array.astype(bool)] = (
-            np.nan
-        )
+    image = source.read()
+    values = np.full(grid.shape, np.nan, np.float32)
+    if overlap := image.overlap(grid):
+        with np.errstate(over="ignore"):
+            values[overlap[0]] = overlap[1]
     if image.array.dtype.kind == "f":
         values[~np.isfinite(values)] = np.nan
-    if coverage is not None:
-        values[coverage.on(grid).array == 0] = np.nan
+    if coverage:
+        values[coverage.read().on(grid).array == 0] = np.nan
     if is_hounsfield(Volume(values, grid)):
         np.maximum(values, AIR, out=values)
     return values
 
 
+def _thinned(channel: Array) -> Array:
+    return channel[tuple(slice(None, None, max(1, size // 64)) for size in channel.shape)]
+
+
 def _window(channel: Array) -> tuple[Sequence[float], Sequence[float]]:
-    values = channel[tuple(slice(None, None, max(1, size // 64)) for size in channel.shape)]
+    values = _thinned(channel)
     values = values[np.isfinite(values)]
     if not values.size or values.min() == values.max():
         return (0, 1), (0, 0)
