@@ -130,10 +130,10 @@ class Slurm:
         for first in range(0, len(tasks), _ARRAY_SIZE):
             queued = self._submit(tasks[first : first + _ARRAY_SIZE])
             array = next(iter(queued)).partition("_")[0]
-            log.info(
-                "Submitted %d target(s) as Slurm job %s. Logs go to %s.", len(queued), array, self.folder
-            )
             try:
+                log.info(
+                    "Submitted %d target(s) as Slurm job %s; logs in %s.", len(queued), array, self.folder
+                )
                 yield from self._follow(array, queued)
             finally:
                 if queued:

@@ -77,7 +77,11 @@ def plan(cohort: Cohort, workers: Workers, *, save: bool) -> list[BatchCase]:
     digests = _Digests(cohort.state / "digests.json")
     settings = (__version__, cohort.recipe.describe(), cohort.outputs.flatten, registered, cohort.resolution)
     common_digest = digests.of_atlases(common), digests.of([shared.label_table, shared.aliases])
-    read = [cohort.targets, *shared.files(common)]
+    read = [
+        cohort.targets,
+        *shared.files(common),
+        *(file for each in listed.values() for file in each.target),
+    ]
 
     def examine(name: str) -> BatchCase:
         try:
@@ -100,7 +104,7 @@ def plan(cohort: Cohort, workers: Workers, *, save: bool) -> list[BatchCase]:
     cases = workers.map(examine, listed, "Checking the inputs")
     pending = [case.task for case in cases if case.task and not case.provenance]
     check_outputs([cohort.summary, *(file for task in pending for file in task.outputs.files())], read)
-    _check_apart(cohort, read)
+    _check_apart(cohort)
     if pending and cohort.outputs.save_contours:
         pending[0].outputs.check(shared, common, cohort.recipe)
     if save:
@@ -151,17 +155,23 @@ def _image_files(path: Path | None) -> list[Path]:
     return [path, *sorted(path.rglob("*"))] if path.is_dir() else list(open_image(path).files)
 
 
-def _check_apart(cohort: Cohort, read: Iterable[Path]) -> None:
-    """Labels in a folder of scans would be taken for scans by the next run."""
-    listed = [cohort.targets, cohort.paths.mask, *(zone for _, zone in cohort.paths.exclude)]
-    if cohort.paths.atlases and cohort.paths.atlases.is_dir():
-        listed += [path for path in entries(cohort.paths.atlases) if any(path in f.parents for f in read)]
-    folders = {path.resolve() for path in listed if path and path.is_dir()}
+def _check_apart(cohort: Cohort) -> None:
+    """Labels among the scans or the atlases would replace them, or be taken for them by the next run."""
+    sets = {path.resolve() for path in (cohort.targets, cohort.paths.atlases) if path}
+    masks = [cohort.paths.mask, *(zone for _, zone in cohort.paths.exclude)]
+    read_whole = {path.resolve() for path in masks if path}
+    if cohort.targets.is_dir() and not any(map(_has_role, entries(cohort.targets))):
+        read_whole.add(cohort.targets.resolve())
     for output in cohort.outputs_of("x").files():
-        if output.parent.resolve() in folders or output.parent.resolve().parent == cohort.targets.resolve():
+        folder = output.parent.resolve()
+        if read_whole & {folder, folder.parent} or (folder.parent in sets and _has_role(folder)):
             raise AtlasfuseError(
                 f"outputs in {output.parent} would be taken for inputs by the next run. Write them elsewhere."
             )
+
+
+def _has_role(path: Path) -> bool:
+    return path.name.lower().removesuffix("tr") in ("images", "labels", "coverage")
 
 
 class _Digests:

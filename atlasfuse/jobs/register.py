@@ -165,7 +165,7 @@ class _Steps:
         matrix = each.affine.transform.matrix
         step = "deform", matrix.tolist(), self.resolution
         fit = self._fit(each, step, lambda pair: pair.deform(matrix, self.resolution))
-        if fit.similarity > 0.9 * each.affine.similarity:
+        if fit.similarity:
             each.final = fit
         elif each.retried:
             each.failure = "the deformable step broke down"

@@ -18,6 +18,7 @@ CONTEXT_MM = 40.0  # around the structures, for the search and the rigid step
 COARSE_VOXELS, AFFINE_VOXELS, DEFORMABLE_VOXELS = 16_000, 32_000, 2_000_000
 _ITERATIONS = (20, 40, 60, 60)  # of the deformable step, from the finest level down
 _SMOOTHING = "-s 2vox 0.5vox"  # of each update, and of the whole field
+_LAST_STEP = "0.6"  # voxels, at the finest level; whole ones overshoot there
 _STRETCH = 1.8  # an affine that stretches or squeezes more has collapsed
 _FULL_OVERLAP = 0.4  # a smaller share of the zone can match by chance, so its similarity is discounted
 _CHANCE = 6  # over the root of the voxel count: the correlation that fitting finds in unrelated images
@@ -63,18 +64,18 @@ class Pair:
             box = self._in_target(matrix, REACH_MM)
             edge = resolution or edge_for(self.target, box, DEFORMABLE_VOXELS)
             lattice = Lattice.over(self.target, box, edge)
-            shifts = self.greedy.deformable(
-                f"{_metric(lattice, 1)} {_levels(lattice, _ITERATIONS, 12)} {_SMOOTHING}",
-                self.target.sample(lattice.matrix, lattice.shape),
-                lattice.spacing,
-                self.atlas.sample(matrix @ lattice.matrix, lattice.shape),
-            )
+            fixed = self.target.sample(lattice.matrix, lattice.shape)
+            moving = self.atlas.sample(matrix @ lattice.matrix, lattice.shape)
+            fixed[np.isnan(moving)] = np.nan  # or the atlas is stretched over what it does not show
+            levels = _levels(lattice, _ITERATIONS, 12)
+            steps = "x".join(["1"] * levels.count("x") + [_LAST_STEP])
+            options = f"{_metric(lattice, 1)} {levels} -e {steps} {_SMOOTHING}"
+            shifts = self.greedy.deformable(options, fixed, lattice.spacing, moving) / self.target.spacing
             fade = _FADE * self.target.spatial
-            shifts = np.pad(
-                shifts / self.target.spacing, [*zip(fade, fade, strict=True), (0, 0)], "linear_ramp"
-            )
+            shifts = np.pad(shifts, [*zip(fade, fade, strict=True), (0, 0)], "linear_ramp").astype(np.float16)
             placement = scaling(1, fade) @ np.linalg.inv(lattice.matrix)
-            return self._judged(Transform(matrix, shifts.astype(np.float16), placement))
+            # greedy takes every step even where there is nothing to mend, so the affine may be the better.
+            return best_fit(*(self._judged(Transform(matrix, u, placement)) for u in (shifts, 0 * shifts)))
         except RegistrationFailed:
             return FAILED
 

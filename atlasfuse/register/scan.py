@@ -14,8 +14,8 @@ from atlasfuse.intensity import AIR, is_hounsfield
 from atlasfuse.register.transform import Transform, scaling, whole
 from atlasfuse.volume import Array, Box, Grid, Source, Volume, grow_box
 
-# Soft tissue gets most of the range. Otherwise bone and air decide every window that they touch.
-_CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.8, 1)
+# Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
+_CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.65, 1)
 _NUDGE = 1 + 1e-5  # keeps round figures such as 1.0625 mm off the borders between two roundings
 
 
@@ -104,7 +104,8 @@ class Lattice:
     def over(cls, scan: Scan, box: Box, edge: float) -> Lattice:
         """With voxels of about `edge` mm, or the scan's own along axes where those are larger."""
         sizes = np.array([side.stop - side.start for side in box])
-        shape = np.clip(np.rint(sizes * scan.spacing / edge), np.minimum(sizes, 4), sizes).astype(int)
+        least = np.where(scan.spatial, 4, 1)  # that greedy can smooth
+        shape = np.maximum(np.minimum(np.rint(sizes * scan.spacing / edge), sizes), least).astype(int)
         steps = sizes / shape
         first = [side.start for side in box] + (steps - 1) / 2
         return cls(tuple(shape.tolist()), steps * scan.spacing, scaling(steps, first))
