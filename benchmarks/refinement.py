@@ -53,16 +53,20 @@ def prior_of(case, scores, recipe):
 
 
 def gains():
+    for cohort in "hippocampus", "headneck", "brain":
+        cohort_gains(cohort, registered_cases(cohort))
+    cohort_gains("two parotids", [parotid_phantom()])
+
+
+def cohort_gains(cohort, folders):
     """The blur's width and balance are chosen for each row with the truth in hand."""
     rows = []
-    cohorts = {name: registered_cases(name) for name in ("hippocampus", "headneck", "brain")}
-    for cohort, folders in (cohorts | {"phantom": [parotid_phantom()]}).items():
-        for method in "nlm", "rf", "lwv", "jlf":
-            plain, gp, unweighted, *blurs = np.mean([variants(folder, method) for folder in folders], 0)
-            changes = gp - plain, unweighted - plain, max(blurs) - plain, gp - max(blurs)
-            rows.append([cohort, method, f"{plain:.4f}", *(f"{change:+.4f}" for change in changes)])
-    header = ["Cohort", "Method", "Dice", "gp", "gp, balance 0", "Best blur", "gp over best blur"]
-    table("What refinement adds", header, rows)
+    for method in "nlm", "rf", "lwv", "jlf":
+        plain, gp, unbalanced, *blurs = np.mean([variants(folder, method) for folder in folders], 0)
+        changes = gp - plain, unbalanced - plain, max(blurs) - plain, gp - max(blurs)
+        rows.append([method, f"{plain:.4f}", *(f"{change:+.4f}" for change in changes)])
+    header = ["Method", "Dice", "gp", "gp, balance 0", "Best blur", "gp over best blur"]
+    table(f"What refinement adds: {cohort}", header, rows)
 
 
 def variants(folder, method):
@@ -132,7 +136,7 @@ def parotids():
         sizes = prior.region.sum((1, 2))
         used, _ = np.flatnonzero(sizes), prior.contours
         dense, agreeing = np.zeros(2), []
-        for z in (sample := used[len(used) // 8 :: len(used) // 4][:4]):
+        for z in (sample := used[len(used) // 6 :: len(used) // 3][:3]):
             means, spent = timed(dense_means, prior, z, probabilities[:, z, prior.region[z]].T, noise)
             dense += spent
             agreeing.append(np.mean(means.argmax(1) == ours.labels()[z][prior.region[z]]))
@@ -140,7 +144,7 @@ def parotids():
         times = f"{seconds[0]:.2f}", f"{dense[0]:.1f}", *(f"{ratio:.0f}x" for ratio in dense / seconds)
         rows.append([preset, sizes.max(), *times, f"{np.mean(agreeing):.2%}"])
     header = ["Preset", "Most pixels in a slice", "gp, s", "Dense, s", "Ratio", "CPU ratio", "Same label"]
-    table("Two parotids, 512 x 512 x 150: gp against dense Cholesky, scaled from four slices", header, rows)
+    table("Two parotids, 512 x 512 x 150: gp against dense Cholesky, scaled from three slices", header, rows)
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch, "probabilities")
         atlases = ["--atlases", folder]
