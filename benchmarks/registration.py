@@ -1,9 +1,10 @@
 """From unregistered scans to labels: accuracy, speed beside ANTs, and how `batch` scales.
 
-python benchmarks/registration.py [accuracy] [ants] [scaling] [large]
+python benchmarks/registration.py [accuracy] [ants] [scaling] [large] [libraries]
 """
 
 import csv
+import itertools
 import os
 import shutil
 import sys
@@ -168,7 +169,40 @@ def large(atlases=6):
     table(f"`segment --method jlf` on a 512 x 512 x 150 phantom with {atlases} atlases", header, rows)
 
 
+def libraries():
+    """Single atlases, so that fusion hides no difference. Timed in this process, on one thread."""
+    import SimpleITK as sitk
+    from peers.sitk_registration import METHODS, warped_labels
+
+    from atlasfuse.io.atlas_sets import open_atlases
+    from atlasfuse.io.segmentations import write_segmentation
+    from atlasfuse.io.volumes import open_image
+    from atlasfuse.jobs.register import register_atlases
+    from atlasfuse.workers import Workers
+
+    def cpu():
+        return sum(os.times()[:4])
+
+    result, rows = fresh("libraries") / "labels.nii.gz", []
+    for cohort, method in itertools.product(COHORTS, ["greedy, as atlasfuse runs it", *METHODS]):
+        atlases, dice, start = open_atlases(DATA / cohort / "atlases")[:3], [], cpu()
+        for target in sorted((DATA / cohort / "targets/images").iterdir())[:2]:
+            ours = method not in METHODS
+            for atlas in (
+                register_atlases([open_image(target)], atlases, workers=Workers(1)) if ours else atlases
+            ):
+                if ours:
+                    write_segmentation(result, atlas.labels.read())
+                else:
+                    sitk.WriteImage(
+                        warped_labels(method, target, atlas.images[0].name, atlas.labels.name), result
+                    )
+                dice.append(mean_dice(result, DATA / cohort / "targets/labels" / target.name))
+        rows.append([cohort, method, f"{mean(dice):.3f}", f"{(cpu() - start) / len(dice):.1f}"])
+    table("One registered atlas, over 6 pairs", ["Cohort", "Method", "Dice", "CPU seconds a pair"], rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, ants, scaling, large)}
+    parts = {part.__name__: part for part in (accuracy, ants, scaling, large, libraries)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -83,8 +83,9 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
     """
     recipe = take_recipe(options)
     from atlasfuse.jobs import batch as job
-    from atlasfuse.jobs.batch_executors import Executor, Local, Slurm
+    from atlasfuse.jobs.batch_executors import Executor, Local
     from atlasfuse.jobs.batch_plan import Cohort, plan
+    from atlasfuse.jobs.batch_slurm import Slurm
     from atlasfuse.jobs.fuse import InputPaths, OutputPaths
 
     resources = {name: value for name in Slurm.RESOURCES if (value := options.pop(name)) is not None}
