@@ -24,7 +24,7 @@ REACH = Option("reach", float, "How far, in mm, voxels are linked; by default 2.
 CONTOUR_SCALE = Option(
     "contour_scale",
     float,
-    "The smallest half-disc's radius in mm; by default 1, or a coarser voxel's edge.",
+    "The smallest half-disc's radius in mm; by default 1, kept near the voxel's edge.",
     0.01,
     20,
 )
@@ -70,7 +70,7 @@ REFINEMENTS = [
         "contour-driven Gaussian process",
         "atlasfuse.refine.gp:gaussian_process",
         "target",
-        {**_AFFINITIES, NOISE_VARIANCE: 4, ACROSS_SLICES: True, BALANCE: 0.1},
+        {**_AFFINITIES, NOISE_VARIANCE: 6, ACROSS_SLICES: True, BALANCE: 0.1},
         paper={RHO: 0.1, REACH: 18, NOISE_VARIANCE: 1, ACROSS_SLICES: False, BALANCE: 0},
     ),
     Stage(

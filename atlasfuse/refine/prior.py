@@ -18,9 +18,13 @@ REACH = 2.5  # in contour scales
 
 
 def contour_scale(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    """1 mm, or the mean voxel edge where that is longer: no contour is finer than the voxels."""
+    """1 mm, kept between 1 and 1.25 mean voxel edges.
+
+    No contour is finer than the voxels, and the kernel's size grows with the cube of its reach in voxels.
+    """
     edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1]
-    return max(1.0, math.prod(edges) ** (1 / max(len(edges), 1)))
+    mean = math.prod(edges) ** (1 / max(len(edges), 1))
+    return min(max(1.0, mean), 1.25 * mean)
 
 
 @dataclass(frozen=True, eq=False)

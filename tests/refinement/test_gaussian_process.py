@@ -87,7 +87,7 @@ def test_the_stage_gives_eq_3_over_the_whole_slice():
     k = twin_kernel(prior.contours, prior.region, prior.spacing, 0.15, 2.5)
     observed = all_probabilities(initial, 3)[:, prior.region]
     means = np.maximum(k @ cho_solve(cho_factor(k + 4 * np.eye(len(k))), observed.T), 0).T
-    found = all_probabilities(run(case, "gp", initial, balance=0), 3)
+    found = all_probabilities(run(case, "gp", initial, balance=0, noise_variance=4), 3)
     np.testing.assert_allclose(found[:, prior.region], means / means.sum(0), atol=0.025)
     np.testing.assert_array_equal(found[:, ~prior.region], all_probabilities(initial, 3)[:, ~prior.region])
 
@@ -150,6 +150,12 @@ def test_thick_slices_are_not_coupled():
     for thickness, coupled in (1.2, True), (6, False):
         case, _ = blobs(5, spacing=(thickness, 1, 1))
         assert run(case, "gp", run(case, "mv")).details["slices_coupled"] is coupled
+
+
+@pytest.mark.parametrize(("edge", "reach"), [(0.08, 0.25), (0.9, 2.5), (4, 10)])
+def test_the_default_reach_suits_any_voxel(edge, reach):
+    case, _ = blobs(5, spacing=(edge,) * 3)
+    assert run(case, "gp", run(case, "mv")).details["reach_mm"] == pytest.approx(reach)
 
 
 def test_too_long_a_reach_is_refused():
