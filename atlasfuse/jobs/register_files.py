@@ -66,8 +66,11 @@ def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, st
         write_volume(folder / file, image.read())
         row[f"image{channel + 1}" if channel else "image"] = file
     segmentation = atlas.labels.read()
-    plain = not segmentation.structures and len(segmentation.layers) == 1
-    labels, coverage = f"labels/{name}{'.nii.gz' if plain else '.seg.nrrd'}", f"coverage/{name}.nii.gz"
+    labels, coverage = f"labels/{name}", f"coverage/{name}.nii.gz"
+    if segmentation.named and not any(structure.color for structure in segmentation.structures.values()):
+        (folder / labels).mkdir(parents=True)  # masks, for a .seg.nrrd would give them colours
+    else:
+        labels += ".seg.nrrd" if segmentation.structures or len(segmentation.layers) > 1 else ".nii.gz"
     write_segmentation(folder / labels, segmentation)
     assert atlas.coverage
     write_volume(folder / coverage, atlas.coverage.read())

@@ -99,3 +99,19 @@ def test_the_example_makefile(tmp_path):
     assert len(table) == 2 * 3
     assert np.mean([float(row["dice"]) for row in table]) > 0.5
     assert subprocess.run([*make, "--question"]).returncode == 0
+
+
+def test_masks_and_channels_survive_the_written_set(tmp_path, atlasfuse):
+    for seed, name in enumerate(("t", "a.b", "c")):
+        image, labels = subject(seed, (20, 20, 14))
+        folder = tmp_path / ("atlases/images" if seed else "")
+        for channel, array in enumerate((image.array, np.abs(image.array))):
+            write_volume(folder / f"{name}_{channel:04}.nii.gz", Volume(array, image.grid))
+        for structure, mask in {"Jaw": labels.array == 3, "All": labels.array > 0}.items() if seed else ():
+            write_volume(tmp_path / f"atlases/labels/{name}/{structure}.nii.gz", Volume(mask, image.grid))
+    target = "--target", "t_0000.nii.gz", "--target", "t_0001.nii.gz"
+    unregistered = *target, "--atlases", "atlases", "--work", "work"
+    atlasfuse("register", *unregistered, "-o", "set", cwd=tmp_path)
+    atlasfuse("fuse", *target, "--atlases", "set", "--method", "lwv", "-o", "x.seg.nrrd", cwd=tmp_path)
+    atlasfuse("segment", *unregistered, "--method", "lwv", "-o", "y.seg.nrrd", cwd=tmp_path)
+    assert (tmp_path / "x.seg.nrrd").read_bytes() == (tmp_path / "y.seg.nrrd").read_bytes()
