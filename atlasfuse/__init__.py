@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from atlasfuse.catalog import METHODS
     from atlasfuse.errors import AtlasfuseError
     from atlasfuse.pipeline import Result
+    from atlasfuse.refine.sampling import sample_prior
     from atlasfuse.scores import LabelScores
     from atlasfuse.structures import Segmentation, Structure
     from atlasfuse.volume import Grid, Volume
@@ -30,9 +31,15 @@ __all__ = [
     "fuse",
     "read_image",
     "read_labels",
+    "sample_prior",
     "write",
 ]
-_MODULES = {"METHODS": "catalog", "LabelScores": "scores", "Structure": "structures"}  # all else: api
+_MODULES = {
+    "METHODS": "catalog",
+    "LabelScores": "scores",
+    "Structure": "structures",
+    "sample_prior": "refine.sampling",
+}  # all else: api
 
 
 def __getattr__(name: str) -> Any:

@@ -15,17 +15,14 @@ from atlasfuse.volume import Array, Grid, Volume
 STEPS_PER_HU = 8
 AIR = -1024  # scanners pad with anything below this
 _MEAN, _DEVIATION = 2000, 1000  # of a target that is not CT
-_SAMPLES = 50_000
 _REACH = 3  # voxels around the structures that are sampled too
 
 
-def sample_points(foreground: Array) -> tuple[Array, ...]:
+def sample_points(foreground: Array, count: int = 50_000) -> tuple[Array, ...]:
     """Seeded indices in and around the foreground."""
     voxels = np.flatnonzero(foreground)
     random = np.random.default_rng(0)
-    chosen = (
-        voxels[np.linspace(0, voxels.size - 1, _SAMPLES).astype(int)] if voxels.size else np.zeros(1, int)
-    )
+    chosen = voxels[np.linspace(0, voxels.size - 1, count).astype(int)] if voxels.size else np.zeros(1, int)
     indices = zip(np.unravel_index(chosen, foreground.shape), foreground.shape, strict=True)
     return tuple(np.clip(at + random.integers(-_REACH, _REACH + 1, at.size), 0, n - 1) for at, n in indices)
 

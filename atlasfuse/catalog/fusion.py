@@ -47,6 +47,7 @@ _PAPER_SMOOTH = {SMOOTH_WEIGHT: None, SCALING: "paper"}  # the weights depend on
 _PAPER_FULL = {**_PAPER_SMOOTH, PRIOR_WEIGHT: None}
 
 METHODS = [
+    Stage("auto", "calibrates itself on the atlases", "atlasfuse.fusion.auto:auto", "optional"),
     Stage("mv", "majority voting", _VOTE, "none", fixed={"weighting": "equal"}),
     Stage("gwv", "globally weighted voting", _VOTE, "all", _GLOBAL, fixed={"weighting": "global"}),
     Stage("lwv", "locally weighted voting", _VOTE, "all", _LOCAL, fixed={"weighting": "local"}),

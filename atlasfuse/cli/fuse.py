@@ -1,12 +1,13 @@
 from typing import Any
 
 from atlasfuse.cli.common import command
-from atlasfuse.cli.options import input_options, output_options, recipe_options, take, take_recipe
+from atlasfuse.cli.options import input_options, output_options, recipe_options, roi_option, take, take_recipe
 from atlasfuse.workers import Workers
 
 
 @command
 @input_options
+@roi_option
 @output_options
 @recipe_options
 def fuse(workers: Workers, **options: Any) -> None:
