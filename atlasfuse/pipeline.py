@@ -11,11 +11,14 @@ import numpy as np
 
 from atlasfuse.case import Case
 from atlasfuse.catalog import METHODS, Recipe, Stage
+from atlasfuse.errors import log
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.weights import most_similar
 from atlasfuse.layers import label_map
 from atlasfuse.prepare import Prepared
+from atlasfuse.quality import assess
 from atlasfuse.scores import LabelScores
+from atlasfuse.screening import survey
 from atlasfuse.structures import Segmentation
 from atlasfuse.volume import Volume
 
@@ -26,6 +29,7 @@ class Result:
 
     prepared: Prepared
     scores: Sequence[LabelScores]
+    misfit: str | None = None  # why the atlases do not fit the target
 
     @cached_property
     def segmentation(self) -> Segmentation:
@@ -51,23 +55,11 @@ class Result:
 
     @cached_property
     def quality(self) -> dict[str, Any]:
-        """`structures`: each one's volume, estimated Dice and review flag, worst first. `fits`: do the atlases?"""
-        rows = []
-        for case, scores in self.layers():
-            sizes = np.bincount(scores.labels().ravel(), minlength=case.values.size)
-            for label, size in zip(case.values[1:].tolist(), sizes[1:].tolist(), strict=True):
-                structure = self.prepared.structures.get(label)
-                name, volume = structure.name if structure else "", round(size * case.grid.voxel_ml, 4)
-                rows.append(
-                    {
-                        "label": label,
-                        "name": name,
-                        "volume_ml": volume,
-                        "estimated_dice": None,
-                        "review": not size,
-                    }
-                )
-        return {"fits": True, "structures": rows}
+        """`structures`: volume, estimated Dice and review flag, worst first. `fits`: do the atlases?"""
+        fits, names = self.misfit is None, self.prepared.structures
+        rows = [row for case, scores in self.layers() for row in assess(case, scores, names, fits)]
+        rows.sort(key=lambda row: (not row["review"], row["estimated_dice"] or 0, row["label"]))
+        return {"fits": fits, "structures": rows}
 
     def layers(self) -> list[tuple[Case, LabelScores]]:
         return list(zip(self.prepared.cases, self.scores, strict=True))
@@ -86,7 +78,12 @@ class Result:
 
 
 def run(prepared: Prepared, recipe: Recipe) -> Result:
-    return Result(prepared, [score_case(case, recipe) for case in prepared.cases])
+    misfit = next(filter(None, (survey(case).misfit() for case in prepared.cases)), None)
+    if misfit:
+        log.warning(
+            "THE ATLASES DO NOT FIT THIS TARGET: %s. Do not use the result; check the registration.", misfit
+        )
+    return Result(prepared, [score_case(case, recipe) for case in prepared.cases], misfit)
 
 
 def score_case(case: Case, recipe: Recipe, scores: LabelScores | None = None) -> LabelScores:

@@ -143,6 +143,9 @@ def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
                     f"{len(inputs.target)}. Give --target once for each channel, in the atlases' order."
                 )
         return inputs
+    if "optional" in needs and len(imageless) < len(inputs.atlases):
+        cause = f"{imageless[0].labels.name} has no image" if inputs.target else "there is no --target"
+        log.warning("The atlases' images are not used, because %s.", cause)
     unread = [
         replace(atlas, images=(), coverage=atlas.coverage or _extent(atlas)) for atlas in inputs.atlases
     ]

@@ -9,12 +9,13 @@ import itertools
 import numpy as np
 
 from atlasfuse.case import Case
-from atlasfuse.fusion.voting import vote
+from atlasfuse.fusion.voting import tally
 from atlasfuse.intensity import sample_points
+from atlasfuse.region import find_region
 from atlasfuse.scores import ABSTAIN
 from atlasfuse.volume import Array
 
-_POINTS = 8000
+_POINTS, _FEWEST_POINTS = 8000, 200  # a small mask may leave too few to judge by
 _MOVE = 9.0  # mm
 _FEWEST = 4  # atlases, for the majority to be a judge
 _MISMATCH_LEFT = 0.88  # a move that leaves less than this share of the mismatch shows a shift
@@ -34,7 +35,11 @@ class Survey:
         region = case.region
         points = np.array(sample_points((region.base != 0) | region.mask(), _POINTS))
         self.points = points if case.mask is None else points[:, case.mask[*points]]
-        self.consensus = vote(case, weighting="equal").labels()[*self.points]
+        self.labels = np.ascontiguousarray(case.labels[:, *self.points])
+        votes = find_region(self.labels[:, None, None], None, case.workers)
+        self.consensus = (
+            votes.scored(tally(votes.votes, None, votes.starts, votes.codes, case.workers)).labels().ravel()
+        )
         directions = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)])
         moves = np.rint(_MOVE * directions / np.linalg.norm(directions, axis=1, keepdims=True) / case.spacing)
         moved = self.points.T + np.vstack([[0, 0, 0], moves.astype(int)])[:, None]
@@ -45,13 +50,13 @@ class Survey:
     def bad_atlases(self) -> dict[int, str]:
         """Why each should be left out. Never more than a minority."""
         case = self.case
-        if len(case.names) < _FEWEST:
+        if len(case.names) < _FEWEST or self.consensus.size < _FEWEST_POINTS:
             return {}
         overlaps = np.array([self._overlap(labels.ravel()[self.moved]) for labels in case.labels])
         likeness = np.ones(len(overlaps)) if case.images is None else self._atlas_likeness()
         usual, found = np.median(overlaps[:, 0]), {}
         for i, (own, *elsewhere) in enumerate(overlaps):
-            if swapped := self._swapped(case.labels[i][*self.points]):
+            if swapped := self._swapped(self.labels[i]):
                 found[i] = "its labels {} and {} are swapped".format(*case.values[list(swapped)])
             elif own < usual and 1 - max(elsewhere) < _MISMATCH_LEFT * (1 - own):
                 found[i] = f"it fits the other atlases better when it is moved by {_MOVE:g} mm"
@@ -66,7 +71,9 @@ class Survey:
     def misfit(self) -> str | None:
         """Why the atlases do not fit the target, if they do not."""
         case = self.case
-        overlap = np.median(self._overlap(case.labels[:, *self.points]))
+        if self.consensus.size < _FEWEST_POINTS:
+            return None
+        overlap = np.median(self._overlap(self.labels))
         if len(case.names) >= _FEWEST and overlap < _LEAST_OVERLAP:
             return f"they overlap each other's majority with a Dice of only {overlap:.2f}"
         if case.images is None or case.target is None:

@@ -15,7 +15,7 @@ MRF_MODES = {stage.name: stage for stage in fusion.MRF_MODES}
 REFINEMENTS = {stage.name: stage for stage in patches.REFINEMENTS}
 STAGES = METHODS | MRF_MODES | REFINEMENTS
 OPTIONS: dict[str, Option] = {option.name: option for stage in STAGES.values() for option in stage.defaults}
-DEFAULT_METHOD = "jlf"
+DEFAULT_METHOD = "auto"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _CAUTION = 0.7
 
 def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
     """The same scores, but where the rule prefers a runner-up it is put just ahead of the favourite."""
-    dice, sizes, expected_sizes = expected_overlap(scores, labels)
+    dice, sizes, expected_sizes = expected_overlap(scores.labels(), scores, labels)
     p, first = scores.scores, scores.starts[:-1]
     background = np.where(scores.codes[first] == 0, p[first], 0)[scores.rows]
     dice, weight = (a.astype(np.float32)[scores.codes] for a in (dice, 1 / (sizes + expected_sizes + 1)))
@@ -28,4 +28,4 @@ def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
     level = (p[chosen] + p[scores.winners]) / 2
     tilted = np.minimum(p, level[scores.rows] * np.float32(0.999))
     tilted[chosen] = level
-    return replace(scores, scores=normalised(scores.starts, tilted))
+    return replace(scores, scores=normalised(scores.starts, tilted), calibrated=True)
