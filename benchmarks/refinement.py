@@ -215,7 +215,7 @@ def brain():
 def large():
     folders = {
         "brain": registered_cases("brain")[0],
-        "512 x 512 x 200 phantom": phantom_case("large", (512, 512, 200), (0.9, 0.9, 1.25), 30, 20),
+        "512 x 512 x 200 phantom": phantom_case("large", (512, 512, 200), (0.9, 0.9, 2.0), 30, 20),
     }
     for name, folder in folders.items():
         commands = on_atlases(folder, "refine --initial nlm", "fuse --method rf")
