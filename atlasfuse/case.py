@@ -15,6 +15,8 @@ from atlasfuse.volume import Array, Grid
 from atlasfuse.workers import Workers
 
 T = TypeVar("T")
+# Gives the arrays kept under a key by an earlier run, or else computes and keeps them.
+Store = Callable[[object, Callable[[], Mapping[str, Array]]], Mapping[str, Array]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class Case:
     stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
     voxels_outside: int = 0  # how many of the target's lie outside the box
     wanted: frozenset[str] = frozenset()  # by-products to leave in LabelScores.maps
+    store: Store | None = None  # for work that depends on the atlases alone
     workers: Workers = field(default_factory=Workers)
     _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

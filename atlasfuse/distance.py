@@ -87,7 +87,7 @@ def _along_z(labels: Array, code: int, origin: Triple, shape: Triple, edge: floa
 
 @step
 def _along_y(plane: Array, y: int, edge: float, row: Array) -> None:
-    """Signed squared distances within the plane of each x, looking ever further until nothing can be nearer."""
+    """Signed squared distances in the plane of each x, looking ever further until none can be nearer."""
     one, zero = splat(1, LANES), splat(0, LANES)
     for x in range(0, row.size, LANES):
         own = load(plane, (y, x), LANES)
@@ -114,4 +114,4 @@ def _along_x(row: Array, x: int, edge: float) -> float:
         other = min(sign * row[max(x - k, 0)], sign * row[min(x + k, row.size - 1)])
         best = min(best, max(other, np.float32(0)) + np.float32((k * edge) ** 2))
         k += 1
-    return sign * (np.sqrt(best) if best < _FAR else np.float32(np.inf))
+    return float(sign * (np.sqrt(best) if best < _FAR else np.float32(np.inf)))

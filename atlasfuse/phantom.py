@@ -85,7 +85,7 @@ def phantom(grid: Grid, seed: int, structures: int = 5) -> tuple[Volume, Volume]
     organs = [(0, organ) for organ in (_BODY, *_UNLABELLED)] + list(enumerate(_ORGANS, 1))
     for label, organ in organs:
         centre = organ.centre + random.normal(0, 1.0, 3)
-        radii = organ.radii * np.exp(random.normal(0, 0.02 if organ is _BODY else 0.09, 3))
+        radii = np.array(organ.radii) * np.exp(random.normal(0, 0.02 if organ is _BODY else 0.09, 3))
         hounsfield = organ.hounsfield + random.normal(0, 8)
         if (box := _surroundings(organ, axes)) is None:
             continue

@@ -5,6 +5,7 @@ what matches better after a move was out of place.
 """
 
 import itertools
+from functools import cached_property
 
 import numpy as np
 
@@ -78,7 +79,7 @@ class Survey:
             return f"they overlap each other's majority with a Dice of only {overlap:.2f}"
         if case.images is None or case.target is None:
             return None
-        typical = _standard_scores(case.images[:, 0, *self.points]).mean(0)
+        typical = self._images.mean(0)
         own, *elsewhere = _correlations(case.target[0].ravel()[self.moved], typical)
         usual = np.median(self._atlas_likeness()) if len(case.names) > 1 else 0
         if own < max(_OF_USUAL_LIKENESS * usual, min(_LEAST_LIKENESS, usual) or _LEAST_LIKENESS):
@@ -86,6 +87,13 @@ class Survey:
         if 1 - max(elsewhere) < _MISMATCH_LEFT * (1 - own):
             return f"it matches them better when it is moved by {_MOVE:g} mm"
         return None
+
+    @cached_property
+    def _images(self) -> Array:
+        """(N, n) the atlases' first channel at the points, standardised."""
+        return _standard_scores(
+            np.array([image[0].ravel()[self.moved[0]] for image in self.case.intensities()[1]])
+        )
 
     def _overlap(self, labels: Array) -> Array:
         """The Dice of each row with the consensus, pooled over structures, where the row has data."""
@@ -107,7 +115,7 @@ class Survey:
 
     def _atlas_likeness(self) -> Array:
         """How each atlas's image correlates with the mean of the others'."""
-        images = _standard_scores(self.case.intensities()[1][:, 0, *self.points])
+        images = self._images
         return np.array([_correlations(image[None], images.sum(0) - image)[0] for image in images])
 
 

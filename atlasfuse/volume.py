@@ -133,7 +133,7 @@ class Volume:
         turned = turned[tuple(slice(None, None, int(sign)) for sign in mapping.sum(1))]
         return box, turned[shift_box(box, [-side.start for side in extent])]
 
-    def on(self, grid: Grid, fill: float = 0) -> Volume:
+    def on(self, grid: Grid, fill: Any = 0) -> Volume:
         """These voxels on another grid of the same lattice: a view, unless `fill` has to pad it."""
         overlap = self.overlap(grid)
         if overlap is not None and overlap[1].shape == grid.shape:

@@ -105,7 +105,7 @@ def test_labels_alone_need_no_target(case, tmp_path, atlasfuse):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from atlasfuse.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys, atlasfuse.cli as c; c.main(['--help'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout
@@ -147,3 +147,10 @@ def test_demo_runs_twice_and_names_its_report(tmp_path, atlasfuse):
         assert str(tmp_path / "report.html") in atlasfuse("demo", tmp_path).stdout
     result, truth = voxels(tmp_path / "labels.nii.gz"), voxels(tmp_path / "sample" / "truth.nii.gz")
     assert np.sum((result == truth) & (truth > 0)) > 0.6 * np.count_nonzero(truth)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_the_estimate(case, tmp_path, atlasfuse):
+    environment = os.environ | {"SLURM_MEM_PER_NODE": "50"}
+    done = atlasfuse("fuse", *case[2], "-o", tmp_path / "x.nii", status=1, env=environment)
+    assert "needs about 0.1 GB" in done.stderr
+    assert not (tmp_path / "x.nii").exists()

@@ -65,7 +65,7 @@ class Option:
                 if str(value).lower() not in self.kind:
                     raise ValueError(f"{value!r} is not one of {', '.join(self.kind)}")
                 return str(value).lower()
-            parsed = Radius.parse(value) if self.kind is Radius else self.kind(value)
+            parsed: Any = Radius.parse(value) if self.kind is Radius else self.kind(value)
             if self.kind in (int, float) and not (math.isfinite(parsed) and self.low <= parsed <= self.high):
                 upper = f" and at most {self.high:g}" if math.isfinite(self.high) else ""
                 raise ValueError(f"{value} is not a number of at least {self.low:g}{upper}")
@@ -89,6 +89,8 @@ class Stage:
     defaults: Mapping[Option, Any] = field(default_factory=dict)
     paper: Mapping[Option, Any] = field(default_factory=dict)  # what `--preset paper` changes
     fixed: Mapping[str, Any] = field(default_factory=dict)  # arguments that are not for users to set
+    bytes_per_voxel: int = 60  # of memory, for each disputed voxel
+    most_fixed_bytes: float = 0  # and the bound on what does not grow with them
 
     def load(self) -> Callable[..., Any]:
         module, name = self.function.split(":")

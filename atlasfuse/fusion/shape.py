@@ -90,14 +90,14 @@ class _Shapes:
         return means
 
     def outsiders(self, least: Array) -> tuple[Array, Array]:
-        """The rows and codes that no atlas proposes, and whose mean could still be below the `least` so far."""
+        """The rows and codes that no atlas proposes, but whose mean could be below the `least` so far."""
         case = self.case
         doubtful = np.flatnonzero(least > min(case.spacing))
         points, reach = self.points[doubtful], least[doubtful]
 
         def near(code: int) -> Array:
             low, high = np.array([(side.start, side.stop - 1) for side in self._box(code)], np.int32).T
-            gaps = (np.clip(points, low, high) - points) * np.float32(case.spacing)
+            gaps = (np.clip(points, low, high) - points) * np.array(case.spacing, np.float32)
             close = np.flatnonzero(np.einsum("va,va->v", gaps, gaps) < reach**2)
             if not close.size:
                 return close

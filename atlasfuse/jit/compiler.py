@@ -12,7 +12,12 @@ import atlasfuse.jit.vectors  # noqa: F401
 from atlasfuse.jit.types import members
 
 # Without numba's runtime (_nrt) the code needs nothing of numba once it is compiled.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean, type(None): numba.void}
 _registered: set[Callable[..., Any]] = set()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import pickle
 import queue
 import signal
@@ -19,7 +18,7 @@ from typing import Protocol
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch_task import Task
-from atlasfuse.workers import cgroup_settings
+from atlasfuse.memory import available_memory
 
 # Each task as it ends, with what to say if it has left no record.
 Endings = Generator[tuple[Task, str], None, None]
@@ -61,12 +60,10 @@ class Local:
 
 def _affordable(tasks: Sequence[Task]) -> int:
     """How many tasks the memory is likely to hold, going by the size of the first target."""
-    limits = [int(text) for text in cgroup_settings("memory.max", "memory.limit_in_bytes") if text.isdigit()]
-    memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
     for task in tasks:
         with contextlib.suppress(AtlasfuseError, OSError):  # the task itself will report that
             voxels = math.prod(open_image(task.paths.target[0]).grid.shape)
-            return max(1, memory // (_TASK_BYTES + _VOXEL_BYTES * voxels))
+            return max(1, available_memory() // (_TASK_BYTES + _VOXEL_BYTES * voxels))
     return 1
 
 

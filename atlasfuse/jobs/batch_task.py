@@ -45,7 +45,7 @@ class Task:
 
                 segment_files(*arguments, work=self.work, resolution=self.resolution, notes=notes)
             else:
-                fuse_files(*arguments, notes=notes)
+                fuse_files(*arguments, notes=notes, calibrations=self.record.parents[1] / "calibrations")
         except (AtlasfuseError, OSError) as failure:
             error = str(failure)
         except MemoryError:

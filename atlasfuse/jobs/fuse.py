@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from atlasfuse.io.segmentations import (
     is_mask_folder,
     write_segmentation,
 )
+from atlasfuse.io.store import remembered
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
 from atlasfuse.pipeline import Result, run
 from atlasfuse.prepare import Inputs, prepare
@@ -118,13 +120,16 @@ def fuse_files(
     workers: Workers,
     align: Callable[[Inputs], Inputs] | None = None,
     notes: Mapping[str, Any] | None = None,
+    calibrations: Path | None = None,
 ) -> dict[str, Any]:
     """Fuse and save. `align` puts the atlases on the target's grid first; `notes` join the provenance.
 
-    Returns the provenance.
+    `calibrations` is a folder that keeps what `auto` learns from the atlases. Returns the provenance.
     """
     with collected_warnings() as warnings:
-        inputs = paths.open()
+        inputs = replace(
+            paths.open(), store=partial(remembered, calibrations, "fusion") if calibrations else None
+        )
         roi = open_image(Path(paths.roi)) if paths.roi and paths.roi.lower() != "bone" else None
         outputs.check(paths, inputs, recipe, roi.files if roi else ())
         if paths.roi:

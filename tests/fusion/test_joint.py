@@ -3,7 +3,7 @@ import logging
 
 import numpy as np
 import pytest
-from cases import blobs, fused, head, like, mean_dice, probabilities
+from cases import blobs, fused, head, like, mean_dice, probabilities, stack
 from numpy.lib.stride_tricks import sliding_window_view
 
 import atlasfuse
@@ -72,8 +72,10 @@ def test_the_search_undoes_a_shift():
     target, truth, _ = head(0)
     shifts = [(3, 0, 0), (0, 3, 1), (1, -2, 0), (-2, 2, -1)]
     atlases = [tuple(like(v, np.roll(v.array, s, (0, 1, 2))) for v in (target, truth)) for s in shifts]
-    assert mean_dice(fused(target, atlases, method="mv"), truth.array) < 0.7
-    assert mean_dice(fused(target, atlases, method="jlf"), truth.array) > 0.95
+    disputed = np.ptp(stack(atlases), axis=0) > 0
+    voted, joint = (fused(target, atlases, method=method)[disputed] for method in ("mv", "jlf"))
+    assert mean_dice(voted, truth.array[disputed]) < 0.7
+    assert mean_dice(joint, truth.array[disputed]) > 0.95
 
 
 @pytest.mark.parametrize(("blank_image", "blank_labels"), [*itertools.product([True, False], repeat=2)][:3])

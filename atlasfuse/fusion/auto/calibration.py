@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,12 +21,10 @@ _NETWORKS = 4
 _FEWEST_SUBJECTS = 8  # in which a label must be seen; with fewer, the network would learn their quirks
 _EPOCHS, _MOST_STEPS = 2, 10_000
 
-_latest: dict[bytes, "Corrector | None"] = {}  # a batch over one registered set calibrates once
-
 
 @dataclass(frozen=True, eq=False)
 class Corrector:
-    networks: list[Array]
+    networks: Array  # the parameters of each
     mean: Array  # of each feature
     scale: Array
     identities: Array  # what the networks know each code as
@@ -40,7 +39,7 @@ class Corrector:
         return np.concatenate(workers.spans(correct, evidence.start.voxels.size, 2048, "Correcting"))
 
     def standardised(self, examples: Examples) -> Examples:
-        """Changes the features in place. Outliers are pulled in, since the target may show what no atlas does."""
+        """In place. Outliers are pulled in, since the target may show what no atlas does."""
         features = examples.features
         features -= self.mean
         features *= self.scale
@@ -50,24 +49,21 @@ class Corrector:
 
 def calibrate(case: Case) -> Corrector | None:
     """Reads the atlases, never the target. None if they dispute too little to learn from."""
-    parts = [
-        case.labels,
-        *([] if case.images is None else [case.images]),
-        *([] if case.mask is None else [case.mask]),
-    ]
-    digests = case.workers.map(lambda array: hashlib.sha256(array).digest(), parts)
-    key = repr((digests, case.shape, case.spacing, case.hounsfield, case.values.size)).encode()
-    found = _latest.get(key) or _learn(case)
-    _latest.clear()
-    _latest[key] = found
-    return found
+    if case.store is None:
+        learnt = _learn(case)
+    else:
+        parts = [part for part in (case.labels, case.images, case.mask) if part is not None]
+        digests = case.workers.map(lambda array: hashlib.sha256(array.data).hexdigest(), parts)
+        learnt = case.store((digests, case.shape, case.spacing, case.hounsfield), lambda: _learn(case))
+    return Corrector(**learnt) if learnt else None
 
 
-def _learn(case: Case) -> Corrector | None:
+def _learn(case: Case) -> Mapping[str, Array]:
+    """A Corrector's fields, or none."""
     count = min(len(case.names), _MOST_FOLDS)
     work = case.region.voxels.size * len(case.names) * count
     if not work:
-        return None
+        return {}
     slabs = _slabs(case, min(count, math.ceil(work / _FOLD_BUDGET)))
 
     def fold(number: int) -> tuple[Examples, Array] | None:
@@ -77,21 +73,21 @@ def _learn(case: Case) -> Corrector | None:
 
     folds = case.workers.map(fold, range(count), "Calibrating")
     if sum(fold[1].size for fold in folds if fold) < BATCH:
-        return None
+        return {}
     examples, truth = _joined([fold for fold in folds if fold])
     del folds
     sample = examples.features[:: 1 + len(examples.features) // 50_000].astype(float)
     mean, scale = sample.mean(0).astype(np.float32), (1 / (sample.std(0) + 1e-2)).astype(np.float32)
     codes = np.arange(case.values.size, dtype=CODE)
     untrained = Corrector(
-        [], mean, scale, codes if count // len(slabs) >= _FEWEST_SUBJECTS else np.minimum(codes, 1)
+        np.empty(0), mean, scale, codes if count // len(slabs) >= _FEWEST_SUBJECTS else np.minimum(codes, 1)
     )
     examples, steps = untrained.standardised(examples), min(_EPOCHS * truth.size // BATCH, _MOST_STEPS)
     labels = int(untrained.identities[-1]) + 1
     networks = case.workers.map(
         lambda seed: train(examples, truth, labels, steps, seed), range(_NETWORKS), "Learning"
     )
-    return replace(untrained, networks=networks)
+    return vars(replace(untrained, networks=np.array(networks)))
 
 
 def _fold(case: Case, atlas: int, inner: slice, most: int) -> tuple[Examples, Array] | None:

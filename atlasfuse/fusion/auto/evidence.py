@@ -36,7 +36,7 @@ _UNLIKELY = 0.02  # added before a logarithm, so that the network can overrule a
 
 
 def opinions(case: Case) -> list[LabelScores]:
-    """The fixed methods' scores of the region's candidates. The mean of the first two is the starting point."""
+    """The fixed methods' scores of the candidates. The mean of the first two is the starting point."""
     found = [vote(case, weighting="equal")]
     if case.images is None:
         found.append(average_shapes(case, weighting="equal"))
@@ -93,7 +93,7 @@ class Evidence:
 
 @kernel
 def _describe(scene: _Scene, rows: i64_1d, line_of: i32_1d, lines: f32_2d, features: f32_2d) -> None:
-    """Line 0 takes the scores of other labels, lines from 1 those of the candidates, and the last intensities."""
+    """The `lines` hold what the probes find: other labels' scores, each candidate's, and intensities."""
     done = 0
     for row in rows:
         codes = scene.codes[scene.starts[row] : scene.starts[row + 1]]

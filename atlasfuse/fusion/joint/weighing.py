@@ -166,7 +166,7 @@ def _enter_system(window: Window, scratch: _Scratch, own: int, corners: Array, l
 
 @step
 def _is_same_flat(scratch: _Scratch, i: int, target: int) -> bool:
-    """Z-scores hide a flat patch's level. It matches only a flat target of about that level, as air does air."""
+    """Z-scores hide a flat patch's level. It matches only a flat target of that level, as air does air."""
     return (
         not scratch.textured[target]
         and abs(scratch.packed[i, 0, 0] - scratch.packed[target, 0, 0]) < _SAME_LEVEL

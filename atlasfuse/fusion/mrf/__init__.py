@@ -1,4 +1,4 @@
-"""The MRF of Gorthi et al. (2013): a data term, Potts smoothness (eq. 9) and a neighbourhood prior (eq. 8)."""
+"""The MRF of Gorthi et al. (2013): a data term, Potts smoothness (eq. 9) and a neighbour prior (eq. 8)."""
 
 from dataclasses import replace
 from typing import Any

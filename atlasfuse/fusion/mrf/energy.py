@@ -73,7 +73,7 @@ def total_energy(field: Field, chosen: i64_1d) -> float:
 
 @kernel
 def conditional_scores(field: Field, chosen: i64_1d, first: int, stop: int, out: f32_1d) -> None:
-    """The probabilities nearest to minus the local energies. Without pairwise terms, they are the old scores."""
+    """The probabilities nearest to minus the local energies: without pairwise terms, the old scores."""
     for p in range(first, stop):
         scores, own = out[field.starts[p] : field.starts[p + 1]], chosen[p] - field.starts[p]
         least = local_energy(field, chosen, p, chosen[p]) if scores.size > 1 else 0.0

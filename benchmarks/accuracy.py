@@ -1,0 +1,145 @@
+"""The accuracy of auto beside ANTs, what each of its parts adds, and how far its self-judgement holds.
+
+python accuracy.py [COHORT ...]. A cohort is a name in the data folder, or a folder of registered cases.
+"""
+
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from harness import DATA, table
+from scipy.stats import spearmanr
+
+import atlasfuse
+from atlasfuse.catalog import Recipe
+from atlasfuse.fusion import auto
+from atlasfuse.pipeline import Result, run, score_case
+
+
+def scored(result, truth):
+    """Of the truth's structures."""
+    return {m.label: m.values for m in atlasfuse.compare(result, truth) if m.in_truth}
+
+
+def mean(metrics, name):
+    values = np.array([row[name] for row in metrics.values()])
+    return values[np.isfinite(values)].mean()
+
+
+def ablations(result):
+    """auto with one part left out at a time."""
+    case = result.prepared.cases[0]
+    unscreened = case
+    case = case.with_atlases(
+        [i for i, name in enumerate(case.names) if name in result.details["atlases_used"]]
+    )
+    evidence, labels = auto.Evidence(case), case.values.size
+    corrected = auto.correct(evidence, auto.calibrate(case), case)
+    yield "without the network", auto.favour_dice(auto.follow_contours(evidence.start, case), labels)
+    yield "without the Gaussian process", auto.favour_dice(corrected, labels)
+    yield "without the Dice rule", auto.follow_contours(corrected, case)
+    yield "jlf", score_case(unscreened, Recipe("jlf"))
+
+
+def calibration_error(result, scores, truth):
+    """Expected calibration error of the winning probability over the disputed voxels, in ten bins."""
+    case = result.prepared.cases[0]
+    true = truth.on(case.grid).array.ravel()[scores.voxels]
+    confidence, right = scores.scores[scores.winners], case.values[scores.codes[scores.winners]] == true
+    bins = np.minimum(confidence * 10, 9).astype(int)
+    return np.abs(np.bincount(bins, confidence) - np.bincount(bins, right)).sum() / bins.size
+
+
+def spoilt(result):
+    """The case with three atlases left out, and with them blank, moved by 10 mm, and with labels swapped."""
+    case = result.prepared.cases[0]
+    yield case.with_atlases(range(3, len(case.names)))
+    labels, images, shift = case.labels.copy(), case.images.copy(), round(10 / case.spacing[2])
+    labels[0], images[0] = 0, 0
+    labels[1], images[1] = np.roll(labels[1], shift, -1), np.roll(images[1], shift, -1)
+    labels[2] = np.where(labels[2] == 1, 2, np.where(labels[2] == 2, 1, labels[2]))
+    yield replace(case, labels=labels, images=images)
+
+
+def measure_cohort(name, folder, estimates):
+    found = defaultdict(list)
+    for path in sorted(filter(Path.is_dir, folder.iterdir())):
+        truth = atlasfuse.read_image(path / "truth.nii.gz")
+        result = atlasfuse.fuse(path / "target.nii.gz", path)
+        metrics = scored(result, truth)
+        found["auto"].append((mean(metrics, "dice"), mean(metrics, "hd95")))
+        found["calibration"].append([calibration_error(result, result.scores[0], truth)])
+        for row in result.quality["structures"]:
+            if row["label"] in metrics:
+                estimates.append((name, row["label"], row["estimated_dice"], metrics[row["label"]]["dice"]))
+        others = {part: Result(result.prepared, [scores]) for part, scores in ablations(result)}
+        found["calibration"][-1].append(calibration_error(result, others["jlf"].scores[0], truth))
+        if (path / "ants_jlf.nii.gz").exists():
+            others["ANTs"] = path / "ants_jlf.nii.gz"
+        if name in ("hippocampus", "headneck"):
+            for part, case in zip(
+                ("three atlases left out", "three atlases spoilt"), spoilt(result), strict=True
+            ):
+                others[part] = run(replace(result.prepared, cases=(case,)), Recipe())
+            found["named"].append(set(case.names[:3]) <= set(others[part].details["atlases_left_out"]))
+        for part, other in others.items():
+            metrics = scored(other, truth)
+            found[part].append((mean(metrics, "dice"), mean(metrics, "hd95")))
+    return {part: np.mean(values, 0) for part, values in found.items()}
+
+
+def rank_correlations(estimates):
+    cohorts, labels, estimated, true = map(np.array, zip(*estimates, strict=True))
+    groups = {"all": np.ones(len(true), bool), "all but brain": cohorts != "brain"}
+    groups |= {cohort: cohorts == cohort for cohort in np.unique(cohorts)}
+    groups |= {
+        f"{c}, label {v}": (cohorts == c) & (labels == v)
+        for c, v in sorted(set(zip(cohorts, labels, strict=True)))
+    }
+    return [
+        [
+            name,
+            rows.sum(),
+            f"{spearmanr(estimated[rows], true[rows])[0]:.2f}",
+            f"{np.mean(estimated[rows] - true[rows]):+.3f}",
+        ]
+        for name, rows in groups.items()
+        if rows.sum() > 2
+    ]
+
+
+def main(names):
+    estimates = []
+    cohorts = {
+        n: measure_cohort(n, Path(n) if "/" in n else DATA / n / "registered", estimates) for n in names
+    }
+    parts = [
+        p
+        for p in dict.fromkeys(p for found in cohorts.values() for p in found)
+        if p not in ("calibration", "named")
+    ]
+    rows = [
+        [p, *("{:.4f}, {:.2f}".format(*found[p]) if p in found else "" for found in cohorts.values())]
+        for p in parts
+    ]
+    rows.append(
+        ["share of cases with all three named", *(found.get("named", "") for found in cohorts.values())]
+    )
+    rows.append(
+        [
+            "calibration error: auto, jlf",
+            *("{:.3f}, {:.3f}".format(*found["calibration"]) for found in cohorts.values()),
+        ]
+    )
+    table("Mean Dice, and mean HD95 in mm over the structures found", ["", *cohorts], rows)
+    table(
+        "Estimated against true Dice",
+        ["Structures", "Count", "Rank correlation", "Mean error"],
+        rank_correlations(estimates),
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["hippocampus", "headneck", "brain"])
