@@ -8,21 +8,21 @@ from atlasfuse.jit import kernel
 from atlasfuse.jit.simd import load, multiply_add, store
 from atlasfuse.jit.types import f32_1d
 
-WIDTH = 192  # twelve of the widest registers, which hides the instruction's latency
+WIDTH = 64  # three such vectors fill twelve of the widest registers, which hides the instruction's latency
 
 
 @kernel
 def _spin(values: f32_1d, turns: int) -> None:
-    total = load(values, (0,), WIDTH)
+    a, b, c = load(values, (0,), WIDTH), load(values, (1,), WIDTH), load(values, (2,), WIDTH)
     for _ in range(turns):
-        total = multiply_add(total, total, total)
-    store(values, (0,), total)
+        a, b, c = multiply_add(a, a, a), multiply_add(b, b, b), multiply_add(c, c, c)
+    store(values, (0,), a + b + c)
 
 
 def peak_operations_per_second(turns=200_000_000):
     """A multiply-add counts as one operation on each lane."""
-    values = np.zeros(WIDTH, np.float32)
+    values = np.zeros(WIDTH + 2, np.float32)
     _spin(values, 1)
     begun = time.thread_time()
     _spin(values, turns)
-    return WIDTH * turns / (time.thread_time() - begun)
+    return 3 * WIDTH * turns / (time.thread_time() - begun)
