@@ -12,12 +12,13 @@ import numpy as np
 
 from atlasfuse.catalog import DEFAULT_METHOD, Recipe
 from atlasfuse.errors import AtlasfuseError
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.naming import unify
 from atlasfuse.pipeline import Result, run
-from atlasfuse.prepare import Inputs, prepare
+from atlasfuse.prepare import prepare
 from atlasfuse.structures import Atlas, Segmentation
 from atlasfuse.volume import Grid, Source, Volume, in_memory
 from atlasfuse.workers import Progress, Workers

@@ -4,50 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from atlasfuse.case import Case, Store
+from atlasfuse.case import Case
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.base import Radius
 from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.inputs import Inputs
 from atlasfuse.layers import label_map, overlaps, plan_layers
 from atlasfuse.loading import Loading, extent, load_images, load_labels
 from atlasfuse.memory import check_memory
 from atlasfuse.naming import name_key, unify
 from atlasfuse.scores import CODE
-from atlasfuse.structures import Atlas, Segmentation, Structure
+from atlasfuse.structures import Segmentation, Structure
 from atlasfuse.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
 from atlasfuse.workers import Workers
 
 MARGIN_VOXELS, MARGIN_MM = 8, 12.0  # of image kept around the structures: the larger of the two
-
-
-@dataclass(frozen=True, eq=False)
-class Inputs:
-    """All that one fusion reads. Nothing has been read yet but headers."""
-
-    target: Sequence[Source[Volume]]  # one for each channel, or none
-    atlases: Sequence[Atlas]
-    mask: Source[Volume] | None = None
-    exclusions: Sequence[tuple[int | str, Source[Volume]]] = ()  # a label or its name, and where it is barred
-    table: Mapping[int, Structure] = field(default_factory=dict)
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    store: Store | None = None
-
-    @cached_property
-    def reference(self) -> Source[Volume] | Source[Segmentation]:
-        """Whose grid the result takes: the target's, or else that of the largest atlas."""
-        if self.target:
-            return self.target[0]
-        return min((a.labels for a in self.atlases), key=lambda s: (-math.prod(s.grid.shape), s.name))
-
-    def sources(self) -> list[Source[Volume] | Source[Segmentation]]:
-        of_atlases = [source for a in self.atlases for source in (*a.images, a.labels, a.coverage)]
-        listed = [*self.target, *of_atlases, self.mask, *(zone for _, zone in self.exclusions)]
-        return [source for source in listed if source is not None]
 
 
 @dataclass(frozen=True, eq=False)

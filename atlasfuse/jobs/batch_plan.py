@@ -11,13 +11,13 @@ from typing import Any
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
 from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import list_cases, list_targets
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.paths import entries
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch_task import Task, read_state, write_state
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths
-from atlasfuse.prepare import Inputs
 from atlasfuse.workers import Workers
 
 

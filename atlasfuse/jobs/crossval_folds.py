@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import list_cases, open_atlases
 from atlasfuse.io.paths import entries
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
-from atlasfuse.prepare import Inputs
 from atlasfuse.structures import Atlas, Segmentation
 from atlasfuse.volume import Grid, Source
 

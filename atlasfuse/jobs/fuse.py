@@ -12,6 +12,7 @@ from typing import Any
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
 from atlasfuse.errors import UsageError, collected_warnings
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
@@ -24,7 +25,7 @@ from atlasfuse.io.segmentations import (
 from atlasfuse.io.store import remembered
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
 from atlasfuse.pipeline import Result, run
-from atlasfuse.prepare import Inputs, prepare
+from atlasfuse.prepare import prepare
 from atlasfuse.workers import Workers
 
 PROVENANCE_FORMAT = 1

@@ -9,13 +9,14 @@ import numpy as np
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.errors import AtlasfuseError, UsageError, collected_warnings
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.labels import NotLabelsError
 from atlasfuse.io.paths import entries, is_dicom, stem, volume_files
 from atlasfuse.io.segmentations import check_overlap, names_structures, open_segmentation
 from atlasfuse.io.volumes import open_image, open_stack
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths, describe, save
 from atlasfuse.pipeline import Result, score_case
-from atlasfuse.prepare import Inputs, Prepared, prepare, prepare_proposed
+from atlasfuse.prepare import Prepared, prepare, prepare_proposed
 from atlasfuse.refine.probabilities import looks_scaled, read_proposal
 from atlasfuse.scores import LabelScores
 from atlasfuse.structures import Atlas, Segmentation

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.inputs import Inputs
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
 from atlasfuse.jobs.register import describe, register, warped
 from atlasfuse.jobs.register_cache import cache_folder
-from atlasfuse.prepare import Inputs
 from atlasfuse.workers import Workers
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.patches import MARGIN, METHODS
 from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.inputs import Inputs
 from atlasfuse.intensity import is_hounsfield
-from atlasfuse.prepare import Inputs
 from atlasfuse.register.apply import warped_atlas
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.search import best_shift, header_start
