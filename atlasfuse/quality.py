@@ -7,6 +7,8 @@ import numpy as np
 
 from atlasfuse.case import Case
 from atlasfuse.fusion.voting import vote
+from atlasfuse.jit import kernel
+from atlasfuse.jit.types import f32_1d, f64_2d, i64_1d, u16_1d
 from atlasfuse.scores import LabelScores
 from atlasfuse.structures import Structure
 from atlasfuse.volume import Array
@@ -15,15 +17,10 @@ REVIEW_BELOW = 0.7  # estimated Dice
 
 
 def expected_overlap(labels: Array, belief: LabelScores, count: int) -> tuple[Array, Array, Array]:
-    """For each of `count` codes: the Dice of `labels` if the truth is drawn from `belief`, and both sizes."""
-    flat, base = labels.ravel(), belief.base.ravel().copy()
-    base[belief.voxels] = 0
-    structure = np.flatnonzero(flat | base)  # most of a box is background, which has no Dice
-    found, certain = flat[structure], base[structure]
-    agreed = belief.scores * (belief.codes == flat[belief.voxels][belief.rows])
-    right = np.bincount(found[found == certain], minlength=count) + np.bincount(belief.codes, agreed, count)
-    expected = np.bincount(certain, minlength=count) + np.bincount(belief.codes, belief.scores, count)
-    sizes = np.bincount(found, minlength=count)
+    """For each of `count` codes but 0: the Dice of `labels` if `belief` is right, and both sizes."""
+    right, sizes, expected = sums = np.zeros((3, count))
+    scored = belief.base.ravel(), belief.voxels, belief.starts, belief.codes, belief.scores
+    _add_up(labels.ravel(), *scored, sums)
     return 2 * right / np.maximum(sizes + expected, 1e-9), sizes, expected
 
 
@@ -48,3 +45,22 @@ def assess(
         for code, label in enumerate(case.values.tolist())
         if label
     ]
+
+
+@kernel
+def _add_up(
+    labels: u16_1d, base: u16_1d, voxels: i64_1d, starts: i64_1d, codes: u16_1d, scores: f32_1d, sums: f64_2d
+) -> None:
+    """For each structure: the expected voxels in common, its voxels, and its expected voxels."""
+    row = 0
+    for v in range(labels.size):
+        if labels[v]:
+            sums[1, labels[v]] += 1
+        if row < voxels.size and voxels[row] == v:
+            for e in range(starts[row], starts[row + 1]):
+                sums[0, codes[e]] += scores[e] * (codes[e] == labels[v])
+                sums[2, codes[e]] += scores[e]
+            row += 1
+        elif base[v]:
+            sums[0, base[v]] += base[v] == labels[v]
+            sums[2, base[v]] += 1

@@ -12,6 +12,7 @@ import numpy as np
 from atlasfuse.jit import kernel
 from atlasfuse.jit.types import f32_1d, i32_1d, i64_1d, u16_1d
 from atlasfuse.volume import Array
+from atlasfuse.workers import Workers
 
 # Algorithms work on codes: a label's place in the sorted list of label values, so code 0 is background.
 CODE = np.uint16
@@ -48,10 +49,14 @@ class LabelScores:
 
     @classmethod
     def from_parts(
-        cls, base: Array, voxels: Array, parts: Sequence[tuple[Array, Array, Array]]
+        cls,
+        base: Array,
+        voxels: Array,
+        parts: Sequence[tuple[Array, Array, Array]],
+        workers: Workers | None = None,
     ) -> LabelScores:
         """The same from several (int32 place in `voxels`, code, score) triples that cover every voxel."""
-        starts, codes, scores = merged(voxels.size, parts)
+        starts, codes, scores = merged(voxels.size, parts, workers)
         return cls(base, voxels, starts, codes, normalised(starts, scores))
 
     @cached_property
@@ -113,7 +118,9 @@ class LabelScores:
         return probability
 
 
-def merged(count: int, parts: Sequence[tuple[Array, Array, Array]]) -> tuple[Array, Array, Array]:
+def merged(
+    count: int, parts: Sequence[tuple[Array, Array, Array]], workers: Workers | None = None
+) -> tuple[Array, Array, Array]:
     """The starts, codes and summed values of `count` voxels, from (int32 row, code, value) triples."""
     starts = np.zeros(count + 1, np.int64)
     for rows, _, _ in parts:
@@ -121,8 +128,13 @@ def merged(count: int, parts: Sequence[tuple[Array, Array, Array]]) -> tuple[Arr
     np.cumsum(starts, out=starts)
     ends = starts[:-1].copy()
     codes, scores = np.empty(starts[-1], CODE), np.empty(starts[-1], np.float32)
-    for part in parts:
-        _insert(*part, starts, ends, codes, scores)
+
+    def fill(first: int, stop: int) -> None:
+        for part in parts:
+            _insert(*part, first, stop, starts, ends, codes, scores)
+
+    workers = workers or Workers(1)
+    workers.spans(fill, count, count // workers.threads + 1)  # a voxel's sums keep the order of the parts
     used = _close_gaps(starts, ends, codes, scores)
     return starts, codes[:used].copy(), scores[:used].copy()
 
@@ -152,6 +164,8 @@ def _insert(
     rows: i32_1d,
     new_codes: u16_1d,
     new_scores: f32_1d,
+    first: int,
+    stop: int,
     starts: i64_1d,
     ends: i64_1d,
     codes: u16_1d,
@@ -160,6 +174,8 @@ def _insert(
     """Add each score to its voxel's entry for that code, making the entry in its sorted place if need be."""
     for i in range(rows.size):
         row, code = rows[i], new_codes[i]
+        if not first <= row < stop:
+            continue
         place = ends[row]
         while place > starts[row] and codes[place - 1] > code:
             place -= 1

@@ -32,7 +32,7 @@ def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> Lab
     rows, codes = shapes.outsiders(np.minimum.reduceat(distances, region.starts[:-1]))
     parts = [(candidates.rows.astype(np.int32), region.codes, distances)]
     parts.append((rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)))
-    starts, codes, distances = merged(region.voxels.size, parts)
+    starts, codes, distances = merged(region.voxels.size, parts, case.workers)
     excess = distances - np.repeat(np.minimum.reduceat(distances, starts[:-1]), np.diff(starts))
     softness = np.float32(np.prod(case.spacing) ** (1 / 3))
     scores = normalised(starts, np.exp(-np.minimum(excess / softness, 60)))

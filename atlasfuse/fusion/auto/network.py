@@ -129,17 +129,26 @@ def _forward(parameters: Array, examples: Examples, voxels: Array, batch: _Pass)
         second = load(batch.second, (row, 0), WIDTH) + load(parameters, (_BIAS, 0), WIDTH)
         second = if_greater(second, zero, second, zero)
         store(batch.second, (row, 0), second)
-        logit = examples.offsets[batch.entries[row]] + total(second * load(parameters, (_OUTPUT, 0), WIDTH))
-        batch.odds[row] = np.exp(min(max(logit, np.float32(-25)), np.float32(25)))
+        correction = total(second * load(parameters, (_OUTPUT, 0), WIDTH))
+        batch.odds[row] = examples.offsets[batch.entries[row]] + correction
     row = 0
     for v in voxels:
-        odds, odds_sum = batch.odds[row : row + examples.starts[v + 1] - examples.starts[v]], np.float32(0)
-        for value in odds:
-            odds_sum += value
-        for i in range(odds.size):
-            odds[i] /= odds_sum
-        row += odds.size
+        count = examples.starts[v + 1] - examples.starts[v]
+        _softmax(batch.odds[row : row + count])
+        row += count
     return rows
+
+
+@step
+def _softmax(logits: Array) -> None:
+    top, odds_sum = logits[0], np.float32(0)
+    for logit in logits:
+        top = max(top, logit)
+    for i in range(logits.size):
+        logits[i] = np.exp(max(logits[i] - top, np.float32(-25)))  # smaller odds lead to slow denormals
+        odds_sum += logits[i]
+    for i in range(logits.size):
+        logits[i] /= odds_sum
 
 
 @step

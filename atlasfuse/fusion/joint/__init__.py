@@ -34,4 +34,4 @@ def joint_fusion(
         return vote(tile, corners, weigh(tile, corners))
 
     parts = case.workers.map(fuse_tile, cover(rows >= 0, patch), "Fusing")
-    return LabelScores.from_parts(region.base, region.voxels, parts)
+    return LabelScores.from_parts(region.base, region.voxels, parts, case.workers)
