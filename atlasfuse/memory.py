@@ -11,8 +11,8 @@ from atlasfuse.workers import cgroup_settings
 
 _PROGRAM = 100e6  # bytes: Python, numpy and LLVM
 _PER_BOX_VOXEL = 16  # for the masks and maps of a stage
-_PER_VOTE = 10  # one atlas at one disputed voxel: its label, similarity and weight
-_PER_FILE_VOXEL = 3  # while a thread reads a file
+_PER_VOTE = 8  # one atlas at one disputed voxel: its label, similarity and weight
+_PER_FILE_VOXEL = 2  # while a thread reads a file
 
 
 def available_memory() -> int:

@@ -23,21 +23,21 @@ class Timing:
     gigabytes: float  # peak resident memory of the largest process
 
 
-def measure(command, repeats=1, threads=THREADS, env=None):
-    """The fastest of several runs of a whole process, which must succeed."""
+def measure(command, repeats=1, threads=THREADS, env=None, limit=0):
+    """The fastest of several runs of a process, which must succeed or be stopped after `limit` seconds."""
     environment = os.environ | {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(threads)} | (env or {})
     runs = []
     for _ in range(repeats):
         with tempfile.TemporaryFile("w+") as log, tempfile.NamedTemporaryFile("r") as usage:
             # A child's peak memory starts at its parent's, so a small program in between does the measuring.
-            words = ["time", "-o", usage.name, "-f", "%U %S %M", *map(str, command)]
+            words = ["time", "-o", usage.name, "-f", "%U %S %M", "timeout", *map(str, [limit, *command])]
             start = time.perf_counter()
             status = subprocess.run(words, stdout=log, stderr=log, env=environment).returncode
             seconds = time.perf_counter() - start
-            if status:
+            if status and not 0 < limit <= seconds:
                 log.seek(0)
-                raise RuntimeError(f"{words[5:]} failed:\n{log.read()[-2000:]}")
-            user, system, kilobytes = map(float, usage.read().split())
+                raise RuntimeError(f"{words[7:]} failed:\n{log.read()[-2000:]}")
+            user, system, kilobytes = map(float, usage.read().split()[-3:])
         runs.append(Timing(seconds, user + system, kilobytes * 1024 / 1e9))
     return min(runs, key=lambda run: run.seconds)
 

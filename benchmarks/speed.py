@@ -28,6 +28,7 @@ import atlasfuse
 from atlasfuse.catalog import METHODS, Recipe
 
 PEERS = ROOT / "benchmarks" / "peers"
+PATIENCE = 30  # seconds; SimpleITK's STAPLE needs many minutes on brain
 WORK = OUT / "speed"
 RECIPES = [
     "jlf",
@@ -102,11 +103,13 @@ def every_method(title, case, repeats, ants=False, api=True, simpleitk=("mv", "s
         peer, theirs = "our jlf", jlf
         if name in simpleitk:
             script = [sys.executable, PEERS / "simpleitk_script.py", name, case, WORK / "peer.nii.gz"]
-            peer, theirs = "SimpleITK", measure(script, repeats)
+            peer, theirs = "SimpleITK", measure(script, repeats, limit=PATIENCE)
         elif ants and name in ("jlf", "auto"):
             peer, theirs = "ANTs", time_ants(case)[0]
         ratio = ours.seconds / theirs.seconds
         verdict = f"{ratio:.1f}x its time" if peer == "our jlf" else f"{1 / ratio:.1f}x faster"
+        if peer == "SimpleITK" and theirs.seconds >= PATIENCE:
+            peer, verdict = "SimpleITK, stopped", f"over {verdict}"
         through_api = f"{measure(api_command(case, name), repeats).seconds:.2f}" if api else ""
         rows.append(
             [

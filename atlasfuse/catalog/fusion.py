@@ -47,7 +47,14 @@ _PAPER_SMOOTH = {SMOOTH_WEIGHT: None, SCALING: "paper"}  # the weights depend on
 _PAPER_FULL = {**_PAPER_SMOOTH, PRIOR_WEIGHT: None}
 
 METHODS = [
-    Stage("auto", "calibrates itself on the atlases", "atlasfuse.fusion.auto:auto", "optional"),
+    Stage(
+        "auto",
+        "calibrates itself on the atlases",
+        "atlasfuse.fusion.auto:auto",
+        "optional",
+        bytes_per_voxel=300,
+        most_fixed_bytes=350e6,
+    ),
     Stage("mv", "majority voting", _VOTE, "none", fixed={"weighting": "equal"}),
     Stage("gwv", "globally weighted voting", _VOTE, "all", _GLOBAL, fixed={"weighting": "global"}),
     Stage("lwv", "locally weighted voting", _VOTE, "all", _LOCAL, fixed={"weighting": "local"}),
@@ -75,9 +82,26 @@ METHODS = [
         "atlasfuse.fusion.joint:joint_fusion",
         "all",
         {PATCH_RADIUS: "2", SEARCH_RADIUS: "3", ALPHA: 0.1, BETA: 2.0},
+        bytes_per_voxel=220,
     ),
 ]
 MRF_MODES = [
-    Stage("smooth", "penalise label changes between neighbours", _MRF, "none", _SMOOTH, _PAPER_SMOOTH),
-    Stage("full", "and pairs of labels that the atlases lack", _MRF, "optional", _FULL, _PAPER_FULL),
+    Stage(
+        "smooth",
+        "penalise label changes between neighbours",
+        _MRF,
+        "none",
+        _SMOOTH,
+        _PAPER_SMOOTH,
+        bytes_per_voxel=200,
+    ),
+    Stage(
+        "full",
+        "and pairs of labels that the atlases lack",
+        _MRF,
+        "optional",
+        _FULL,
+        _PAPER_FULL,
+        bytes_per_voxel=350,
+    ),
 ]

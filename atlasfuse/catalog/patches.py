@@ -72,6 +72,7 @@ REFINEMENTS = [
         "target",
         {**_AFFINITIES, NOISE_VARIANCE: 6, ACROSS_SLICES: True, BALANCE: 0.1},
         paper={RHO: 0.1, REACH: 18, NOISE_VARIANCE: 1, ACROSS_SLICES: False, BALANCE: 0},
+        bytes_per_voxel=450,
     ),
     Stage(
         "spectral",
