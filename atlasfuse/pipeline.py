@@ -18,7 +18,7 @@ from atlasfuse.layers import label_map
 from atlasfuse.prepare import Prepared
 from atlasfuse.quality import assess
 from atlasfuse.scores import LabelScores
-from atlasfuse.screening import survey
+from atlasfuse.screening import Survey
 from atlasfuse.structures import Segmentation
 from atlasfuse.volume import Volume
 
@@ -78,7 +78,7 @@ class Result:
 
 
 def run(prepared: Prepared, recipe: Recipe) -> Result:
-    misfit = next(filter(None, (survey(case).misfit() for case in prepared.cases)), None)
+    misfit = next(filter(None, (Survey(case).misfit() for case in prepared.cases)), None)
     if misfit:
         log.warning(
             "THE ATLASES DO NOT FIT THIS TARGET: %s. Do not use the result; check the registration.", misfit
@@ -88,7 +88,7 @@ def run(prepared: Prepared, recipe: Recipe) -> Result:
 
 def score_case(case: Case, recipe: Recipe, scores: LabelScores | None = None) -> LabelScores:
     """Run a recipe's stages, from `scores` if it has no method. Recipes that start alike share that work."""
-    if recipe.select:
+    if recipe.select and recipe.select < len(case.names):
         everyone, count = case, recipe.select
         case = case.shared(("select", count), lambda: everyone.with_atlases(most_similar(everyone, count)))
     history: tuple[Any, ...] = (scores,)

@@ -24,10 +24,6 @@ _OF_USUAL_OVERLAP, _OF_USUAL_LIKENESS = 0.55, 0.5  # below these shares of the m
 _LEAST_OVERLAP, _LEAST_LIKENESS = 0.35, 0.25  # and below these, whatever the median
 
 
-def survey(case: Case) -> "Survey":
-    return case.shared(Survey, lambda: Survey(case))
-
-
 class Survey:
     """What the atlases and the target show at the sample points."""
 

@@ -1,5 +1,7 @@
 """The command line. A command's module imports only click and the method table until it runs."""
 
+import atexit
+import gc
 import importlib
 
 import click
@@ -28,3 +30,4 @@ def main() -> None:
     Example:
       atlasfuse demo try-it
     """
+    atexit.register(gc.freeze)  # spares a last search for garbage, which a short run would notice

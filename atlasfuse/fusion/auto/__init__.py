@@ -10,7 +10,7 @@ from atlasfuse.fusion.auto.decision import favour_dice
 from atlasfuse.fusion.auto.evidence import Evidence
 from atlasfuse.refine.gp import gaussian_process
 from atlasfuse.scores import LabelScores
-from atlasfuse.screening import survey
+from atlasfuse.screening import Survey
 
 _FEWEST_TO_LEARN = 3  # atlases: one to play the target, and two to dispute it
 # An atlas is a blurrier and worse-aligned target than the real one, so the network is not believed wholly.
@@ -19,7 +19,7 @@ _TRUST = 0.75
 
 def auto(case: Case) -> LabelScores:
     """See docs/auto.md."""
-    bad = survey(case).bad_atlases()
+    bad = Survey(case).bad_atlases()
     left_out = {case.names[i]: reason for i, reason in bad.items()}
     for name, reason in left_out.items():
         log.warning("Atlas %s is left out: %s.", name, reason)

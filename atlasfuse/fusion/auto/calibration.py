@@ -16,6 +16,7 @@ from atlasfuse.workers import Workers
 
 _MOST_FOLDS = 16
 _FOLD_BUDGET = 30e6  # voxels times atlases, over all folds; beyond it a fold is a slab of the case
+_MOST_COPIED = 50e6  # atlas voxels that a fold should copy, however few of them are disputed
 _MOST_EXAMPLES = 400_000  # voxels
 _NETWORKS = 4
 _FEWEST_SUBJECTS = 8  # in which a label must be seen; with fewer, the network would learn their quirks
@@ -64,7 +65,8 @@ def _learn(case: Case) -> Mapping[str, Array]:
     work = case.region.voxels.size * len(case.names) * count
     if not work:
         return {}
-    slabs = _slabs(case, min(count, math.ceil(work / _FOLD_BUDGET)))
+    needed = math.ceil(max(work / _FOLD_BUDGET, case.labels.size / _MOST_COPIED))
+    slabs = _slabs(case, min(needed, count, case.region.voxels.size))
 
     def fold(number: int) -> tuple[Examples, Array] | None:
         return _fold(
