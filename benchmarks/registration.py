@@ -77,34 +77,26 @@ def ants(cohorts=COHORTS):
         for image in sorted((data / "atlases/images").iterdir()):
             command += ["-g", image, "-l", data / "atlases/labels" / image.name]
         theirs = measure(command, env=env)
-        ours = measure(
-            [
-                *ATLASFUSE,
-                "segment",
-                "--target",
-                target,
-                "--atlases",
-                data / "atlases",
-                "-o",
-                out / "ours.nii.gz",
-                *JLF,
-            ]
+        truth, inputs = (
+            data / "targets/labels" / target.name,
+            ("--target", target, "--atlases", data / "atlases"),
         )
-        dice = [
-            mean_dice(out / name, data / "targets/labels" / target.name)
-            for name in ("ours.nii.gz", "ants_Labels.nii.gz")
-        ]
-        times = [f"{run.seconds:.1f} ({run.cpu_seconds:.1f})" for run in (ours, theirs)]
-        rows.append(
-            [
-                target.name.split(".")[0],
-                *times,
-                f"{theirs.seconds / ours.seconds:.1f}x",
-                *(f"{d:.4f}" for d in dice),
-            ]
-        )
-    header = ["Target", "Seconds (CPU)", "ANTs' seconds (CPU)", "Speed-up", "Dice", "ANTs' Dice"]
-    table("`segment --method jlf` and antsJointLabelFusion.sh", header, rows)
+        runs = {"ANTs": (theirs, mean_dice(out / "ants_Labels.nii.gz", truth))}
+        for method in "jlf", "auto":
+            options = "--method", method, "--threads", THREADS, "-o", out / "ours.nii.gz"
+            runs[method] = (
+                measure([*ATLASFUSE, "segment", *inputs, *options]),
+                mean_dice(out / "ours.nii.gz", truth),
+            )
+        for name, (run, dice) in runs.items():
+            rows.append(
+                [cohort, name, f"{run.seconds:.1f}", f"{theirs.seconds / run.seconds:.1f}x", f"{dice:.4f}"]
+            )
+    table(
+        "`segment` and antsJointLabelFusion.sh, on one target",
+        ["Cohort", "Method", "Seconds", "Speed-up", "Dice"],
+        rows,
+    )
 
 
 def scaling():
