@@ -114,6 +114,11 @@ def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
     reference = inputs.reference
     for source in inputs.sources():
         source.grid.check_on(reference.grid, source.name, "the target" if inputs.target else reference.name)
+    sizes = {atlas.images[0].grid.canonical().shape for atlas in inputs.atlases if atlas.images}
+    if len(sizes) > max(2, len(inputs.atlases) / 2):
+        log.warning(
+            "The atlases differ in size. If they are not registered to the target, use 'atlasfuse segment'."
+        )
     imageless = [atlas for atlas in inputs.atlases if not atlas.images]
     for recipe in recipes:
         if recipe.images in ("target", "all") and not inputs.target:

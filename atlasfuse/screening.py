@@ -17,9 +17,10 @@ from atlasfuse.scores import ABSTAIN
 from atlasfuse.volume import Array
 
 _POINTS, _FEWEST_POINTS = 8000, 200  # a small mask may leave too few to judge by
-_MOVE = 9.0  # mm
+_MOVE, _FAR_MOVE = 9.0, 20.0  # mm
 _FEWEST = 4  # atlases, for the majority to be a judge
 _MISMATCH_LEFT = 0.88  # a move that leaves less than this share of the mismatch shows a shift
+_MISMATCH_LEFT_IN_TARGET = 0.75  # stricter, since intensities peak less sharply than labels
 _OF_USUAL_OVERLAP, _OF_USUAL_LIKENESS = 0.55, 0.5  # below these shares of the median, something is wrong
 _LEAST_OVERLAP, _LEAST_LIKENESS = 0.35, 0.25  # and below these, whatever the median
 
@@ -37,19 +38,22 @@ class Survey:
         self.consensus = (
             votes.scored(tally(votes.votes, None, votes.starts, votes.codes, case.workers)).labels().ravel()
         )
-        directions = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)])
-        moves = np.rint(_MOVE * directions / np.linalg.norm(directions, axis=1, keepdims=True) / case.spacing)
-        moved = self.points.T + np.vstack([[0, 0, 0], moves.astype(int)])[:, None]
-        self.moved = np.ravel_multi_index(
-            tuple(np.moveaxis(moved, 2, 0)), case.shape, "clip"
-        )  # (27, n); first unmoved
+        self.voxels = np.ravel_multi_index(tuple(self.points), case.shape)
+
+    def _moved(self, *distances: float) -> Array:
+        """The points' flat indices: in the first row as they are, then moved 26 ways by each distance."""
+        steps = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)])
+        per_mm = steps / np.linalg.norm(steps, axis=1, keepdims=True) / self.case.spacing
+        moves = np.rint(np.vstack([[0, 0, 0], *(distance * per_mm for distance in distances)])).astype(int)
+        return np.ravel_multi_index(tuple(self.points[:, None] + moves.T[..., None]), self.case.shape, "clip")
 
     def bad_atlases(self) -> dict[int, str]:
         """Why each should be left out. Never more than a minority."""
         case = self.case
         if len(case.names) < _FEWEST or self.consensus.size < _FEWEST_POINTS:
             return {}
-        overlaps = np.array([self._overlap(labels.ravel()[self.moved]) for labels in case.labels])
+        moved = self._moved(_MOVE)
+        overlaps = np.array([self._overlap(labels.ravel()[moved]) for labels in case.labels])
         likeness = np.ones(len(overlaps)) if case.images is None else self._atlas_likeness()
         usual, found = np.median(overlaps[:, 0]), {}
         for i, (own, *elsewhere) in enumerate(overlaps):
@@ -76,19 +80,19 @@ class Survey:
         if case.images is None or case.target is None:
             return None
         typical = self._images.mean(0)
-        own, *elsewhere = _correlations(case.target[0].ravel()[self.moved], typical)
+        own, *elsewhere = _correlations(case.target[0].ravel()[self._moved(_MOVE, _FAR_MOVE)], typical)
         usual = np.median(self._atlas_likeness()) if len(case.names) > 1 else 0
         if own < max(_OF_USUAL_LIKENESS * usual, min(_LEAST_LIKENESS, usual) or _LEAST_LIKENESS):
             return f"its intensities correlate with theirs by only {own:.2f}"
-        if 1 - max(elsewhere) < _MISMATCH_LEFT * (1 - own):
-            return f"it matches them better when it is moved by {_MOVE:g} mm"
+        if 1 - max(elsewhere) < _MISMATCH_LEFT_IN_TARGET * (1 - own):
+            return "it matches them better when it is moved"
         return None
 
     @cached_property
     def _images(self) -> Array:
         """(N, n) the atlases' first channel at the points, standardised."""
         return _standard_scores(
-            np.array([image[0].ravel()[self.moved[0]] for image in self.case.intensities()[1]])
+            np.array([image[0].ravel()[self.voxels] for image in self.case.intensities()[1]])
         )
 
     def _overlap(self, labels: Array) -> Array:

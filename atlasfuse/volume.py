@@ -102,12 +102,20 @@ class Grid:
         return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in corners)
 
     def check_on(self, other: Grid, name: str, reference: str = "the target") -> None:
-        """Raise AtlasfuseError unless this grid lies on `other`'s lattice and overlaps it."""
-        if clip_box(self.box_in(other, name, reference), other.shape) is None:
-            centres = [grid.affine @ grid.corners().mean(1) for grid in (self, other)]
+        """Raise AtlasfuseError unless this is `other`, or a crop or padding of it, in any orientation."""
+        box = self.box_in(other, name, reference)
+        centres = [grid.affine @ grid.corners().mean(1) for grid in (self, other)]
+        gap, off = np.linalg.norm(centres[0] - centres[1]), f"{name} is not on the grid of {reference}"
+        if clip_box(box, other.shape) is None:
             raise AtlasfuseError(
-                f"{name} is not on the grid of {reference}: they do not overlap, and their centres lie "
-                f"{np.linalg.norm(centres[0] - centres[1]):.3g} mm apart. Run 'atlasfuse register' first."
+                f"{off}: they do not overlap, and their centres lie {gap:.3g} mm apart. "
+                "Run 'atlasfuse register' first."
+            )
+        # A wrong origin is far likelier than a crop on one side and an equal padding on the other.
+        if tuple(side.stop - side.start for side in box) == other.shape and any(side.start for side in box):
+            raise AtlasfuseError(
+                f"{off}: it has the same size, but lies {gap:.3g} mm away. Check its origin, or run "
+                "'atlasfuse register' first. If it is right, use 'atlasfuse convert --reference'."
             )
 
 

@@ -23,9 +23,11 @@ def scored(result, truth):
     return {m.label: m.values for m in atlasfuse.compare(result, truth) if m.in_truth}
 
 
-def mean(metrics, name):
-    values = np.array([row[name] for row in metrics.values()])
-    return values[np.isfinite(values)].mean()
+def means(metrics, found):
+    """Dice over all structures, and HD95 over those in `found`: a missed structure has none."""
+    return np.mean([row["dice"] for row in metrics.values()]), np.mean(
+        [metrics[label]["hd95"] for label in found]
+    )
 
 
 def ablations(result):
@@ -69,7 +71,6 @@ def measure_cohort(name, folder, estimates):
         truth = atlasfuse.read_image(path / "truth.nii.gz")
         result = atlasfuse.fuse(path / "target.nii.gz", path)
         metrics = scored(result, truth)
-        found["auto"].append((mean(metrics, "dice"), mean(metrics, "hd95")))
         found["calibration"].append([calibration_error(result, result.scores[0], truth)])
         for row in result.quality["structures"]:
             if row["label"] in metrics:
@@ -84,9 +85,10 @@ def measure_cohort(name, folder, estimates):
             ):
                 others[part] = run(replace(result.prepared, cases=(case,)), Recipe())
             found["named"].append(set(case.names[:3]) <= set(others[part].details["atlases_left_out"]))
-        for part, other in others.items():
-            metrics = scored(other, truth)
-            found[part].append((mean(metrics, "dice"), mean(metrics, "hd95")))
+        everyone = {"auto": metrics} | {part: scored(other, truth) for part, other in others.items()}
+        common = [label for label in metrics if all(np.isfinite(m[label]["hd95"]) for m in everyone.values())]
+        for part, each in everyone.items():
+            found[part].append(means(each, common))
     return {part: np.mean(values, 0) for part, values in found.items()}
 
 
@@ -133,7 +135,7 @@ def main(names):
             *("{:.3f}, {:.3f}".format(*found["calibration"]) for found in cohorts.values()),
         ]
     )
-    table("Mean Dice, and mean HD95 in mm over the structures found", ["", *cohorts], rows)
+    table("Mean Dice, and mean HD95 in mm over the structures that every row finds", ["", *cohorts], rows)
     table(
         "Estimated against true Dice",
         ["Structures", "Count", "Rank correlation", "Mean error"],

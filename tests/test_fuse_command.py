@@ -6,7 +6,9 @@ import sys
 import nibabel
 import numpy as np
 import pytest
-from cases import blobs, fused, save
+from cases import blobs, fused, like, save
+
+from atlasfuse import write
 
 
 @pytest.fixture
@@ -55,15 +57,18 @@ def test_the_same_bytes_for_any_thread_count(case, tmp_path, atlasfuse):
     assert written[0] == written[1]
 
 
-def _shift(path):
+def _shift(path, mm=0.4):
     image = nibabel.load(path)
     affine = image.affine.copy()
-    affine[0, 3] += 0.4
+    affine[0, 3] += mm
     nibabel.save(nibabel.Nifti1Image(np.asarray(image.dataobj), affine), path)
 
 
 @pytest.mark.parametrize("part", ["images", "labels"])
-@pytest.mark.parametrize("spoil", [os.remove, lambda path: path.write_bytes(path.read_bytes()[:-60]), _shift])
+@pytest.mark.parametrize(
+    "spoil",
+    [os.remove, lambda path: path.write_bytes(path.read_bytes()[:-60]), _shift, lambda path: _shift(path, 3)],
+)
 def test_a_bad_file_is_named_and_the_old_output_stays(case, tmp_path, atlasfuse, part, spoil):
     out = tmp_path / "x.nii.gz"
     out.write_bytes(b"older")
@@ -154,3 +159,23 @@ def test_a_job_that_cannot_fit_is_refused_with_the_estimate(case, tmp_path, atla
     done = atlasfuse("fuse", *case[2], "-o", tmp_path / "x.nii", status=1, env=environment)
     assert "needs about 0.1 GB" in done.stderr
     assert not (tmp_path / "x.nii").exists()
+
+
+def test_overlap_is_refused_before_anything_is_registered(case, tmp_path, atlasfuse):
+    for i, (_, labels) in enumerate(case[1]):
+        (tmp_path / "set" / "labels" / f"a{i}.nii.gz").unlink()
+        for name, mask in ("all", labels.array > 0), ("core", labels.array == 1):
+            write(
+                tmp_path / "set" / "labels" / f"a{i}" / f"{name}.nii.gz", like(labels, mask.astype(np.uint8))
+            )
+    done = atlasfuse("segment", *case[2], "--work", tmp_path / "work", "-o", tmp_path / "x.nii", status=1)
+    assert "all and core overlap" in done.stderr
+    assert not list(tmp_path.glob("work/*/*"))
+
+
+def test_atlases_of_many_sizes_get_a_hint(case, tmp_path, atlasfuse):
+    boxes = [np.s_[0 : 14 - i, 0:12, 0:10] for i in range(4)]
+    save(tmp_path, case[0], [(a.crop(box), b.crop(box)) for (a, b), box in zip(case[1], boxes, strict=True)])
+    assert (
+        "atlasfuse segment" in atlasfuse("fuse", *case[2], "--method", "mv", "-o", tmp_path / "x.nii").stderr
+    )

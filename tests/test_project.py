@@ -12,33 +12,35 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_command_reference_is_up_to_date():
-    assert (
-        runpy.run_path(ROOT / "docs" / "commands.py")["reference"]()
-        == (ROOT / "docs" / "commands.md").read_text()
-    )
+    assert runpy.run_path(ROOT / "docs" / "commands.py")["reference"]() == (
+        ROOT / "docs" / "commands.md"
+    ).read_text("utf-8")
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)), names)
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text("utf-8"), re.S)),
+        names,
+    )
     assert capsys.readouterr().out.count(" ok 0.") == 5
     assert (names["bone"] == (names["image"].array > 300)).all()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         file = page.parent / target if target else page
         assert file.exists()
         if anchor:
-            titles = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_imports_point_down_the_table_of_layers():
-    table = (ROOT / "docs" / "architecture.md").read_text().split("## ")[0]
+    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").split("## ")[0]
     rows = [
         re.findall(r"`(\w+)/?`", line.split("|")[2]) for line in table.splitlines() if line.startswith("|")
     ]
@@ -46,7 +48,9 @@ def test_imports_point_down_the_table_of_layers():
     upward = []
     for file in (ROOT / "atlasfuse").rglob("*.py"):
         own = file.relative_to(ROOT / "atlasfuse").parts[0].removesuffix(".py")
-        modules = [n.module for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
+        modules = [
+            n.module for n in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(n, ast.ImportFrom)
+        ]
         imported = {module.split(".")[1] for module in modules if module.startswith("atlasfuse.")}
         upward += [
             (file.name, name) for name in imported if not own.startswith("__") and depth[name] < depth[own]

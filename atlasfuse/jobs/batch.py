@@ -37,6 +37,7 @@ def run_batch(cases: Sequence[BatchCase], summary: Path, executor: Executor, wor
     finally:
         write_summary(cases, summary)
     raise_failures(cases, f" The others are complete; see {summary}.")
+    log.info("All are labelled. %s lists the structures, worst first.", summary)
 
 
 def preview(cases: Sequence[BatchCase]) -> str:

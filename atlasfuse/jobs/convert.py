@@ -20,7 +20,7 @@ from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.layers import label_map, overlaps
 from atlasfuse.naming import described, unify
 from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Grid, Volume
+from atlasfuse.volume import Grid, Volume, clip_box
 
 
 def convert_file(
@@ -44,7 +44,8 @@ def convert_file(
     )
     check_outputs([output], [*opened.files, *(onto.files if onto else ()), *tables])
     grid = (onto or opened).grid
-    opened.grid.check_on(grid, opened.name, str(reference))
+    if clip_box(opened.grid.box_in(grid, opened.name, str(reference)), grid.shape) is None:
+        opened.grid.check_on(grid, opened.name, str(reference))  # says how far apart they are
     table = read_label_table(label_table) if label_table else {}
     meanings = read_aliases(aliases) if aliases else {}
     content = opened.read()

@@ -11,7 +11,7 @@ from typing import Any
 
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
-from atlasfuse.errors import UsageError, collected_warnings
+from atlasfuse.errors import UsageError, collected_warnings, log
 from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
@@ -19,13 +19,17 @@ from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenanc
 from atlasfuse.io.segmentations import (
     check_overlap,
     check_segmentation_output,
+    holds_overlap,
     is_mask_folder,
     write_segmentation,
 )
 from atlasfuse.io.store import remembered
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
+from atlasfuse.layers import overlaps
+from atlasfuse.naming import unify
 from atlasfuse.pipeline import Result, run
 from atlasfuse.prepare import prepare
+from atlasfuse.structures import Atlas
 from atlasfuse.workers import Workers
 
 PROVENANCE_FORMAT = 1
@@ -137,13 +141,35 @@ def fuse_files(
             from atlasfuse.refine.locate import for_shifted_atlases, shifted_atlases
 
             recipe, align = for_shifted_atlases(recipe), lambda given: shifted_atlases(given, roi, workers)
+        if align and not outputs.flatten and not holds_overlap(outputs.output):
+            _check_overlap_early(inputs, outputs.output, workers)
         prepared = prepare(align(inputs) if align else inputs, [recipe], workers, frozenset(outputs.maps))
         if prepared.overlap and not outputs.flatten:
             check_overlap(outputs.output, prepared.overlap, prepared.structures)
         result = run(prepared, recipe)
         provenance = describe(result, recipe, paths.describe(inputs), warnings) | dict(notes or {})
     save(result, provenance, paths, outputs, workers)
+    if flagged := [
+        row["name"] or f"label {row['label']}" for row in provenance["structures"] if row["review"]
+    ]:
+        log.info(
+            "Review first: %s%s.",
+            ", ".join(flagged[:10]),
+            f", and {len(flagged) - 10} more" * (len(flagged) > 10),
+        )
     return provenance
+
+
+def _check_overlap_early(inputs: Inputs, output: Path, workers: Workers) -> None:
+    """`prepare` would find an overlap too, but only after the slow alignment."""
+
+    def check(atlas: Atlas) -> None:
+        if len((read := atlas.labels.read()).layers) > 1:
+            [segmentation] = unify([read], inputs.table, inputs.aliases)
+            for pair in overlaps(segmentation):
+                check_overlap(output, pair, segmentation.structures)
+
+    workers.map(check, inputs.atlases)
 
 
 def describe(

@@ -134,7 +134,7 @@ def test_bad_atlases_are_named_and_cost_little(caplog):
 
 @pytest.mark.parametrize(
     "spoil",
-    [lambda a: np.roll(a, 6, 1), lambda a: a[::-1, ::-1], lambda a: np.random.default_rng(0).permuted(a)],
+    [lambda a: np.roll(a, 6, 1), lambda a: np.roll(a, 8, 2), lambda a: np.random.default_rng(0).permuted(a)],
 )
 def test_a_target_that_the_atlases_do_not_fit_is_flagged(spoil, caplog):
     target, _, atlases = head()
