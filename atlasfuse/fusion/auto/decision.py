@@ -15,10 +15,11 @@ from atlasfuse.scores import LabelScores, normalised
 # Against background, the rule would lower the threshold from 1/2 to D/2, which swells structures when
 # the atlases' are larger than the target's. This share of that drop is taken back.
 _CAUTION = 0.5
+_SHARPNESS = np.float32(1.25)  # averaging and smoothing leave the scores less sure than they should be
 
 
 def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
-    """The same scores, but where the rule prefers a runner-up it is put just ahead of the favourite."""
+    """The scores, sharpened. Where the rule prefers a runner-up, it is put just ahead of the favourite."""
     dice, sizes, expected_sizes = expected_overlap(scores.labels(), scores, labels)
     p, first = scores.scores, scores.starts[:-1]
     background = np.where(scores.codes[first] == 0, p[first], 0)[scores.rows]
@@ -28,4 +29,4 @@ def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
     level = (p[chosen] + p[scores.winners]) / 2
     tilted = np.minimum(p, level[scores.rows] * np.float32(0.999))
     tilted[chosen] = level
-    return replace(scores, scores=normalised(scores.starts, tilted), calibrated=True)
+    return replace(scores, scores=normalised(scores.starts, tilted**_SHARPNESS), calibrated=True)
