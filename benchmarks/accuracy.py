@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, table
+from harness import DATA, registered_cases, table
 from scipy.stats import spearmanr
 
 import atlasfuse
@@ -92,6 +92,30 @@ def measure_cohort(name, folder, estimates):
     return {part: np.mean(values, 0) for part, values in found.items()}
 
 
+def few_atlases(cohorts):
+    """auto's lead over the best fixed method, with atlases drawn at random for each case."""
+    rows = []
+    for images, count in (True, 2), (True, 3), (True, 5), (False, 2), (False, 5), (False, None):
+        methods, leads = ["auto", "mv", "sba", *(["lwv", "lwsba", "jlf"] * images)], []
+        for cohort in cohorts:
+            dice = []
+            for seed, path in enumerate(registered_cases(cohort)):
+                prepared = atlasfuse.fuse(path / "target.nii.gz", path, method="lwv").prepared
+                case = prepared.cases[0]
+                case = case.with_atlases(
+                    np.random.default_rng(seed).permutation(len(case.names))[:count].tolist()
+                )
+                case = case if images else replace(case, images=None, target=None)
+                results = (Result(prepared, [score_case(case, Recipe(method))]) for method in methods)
+                dice.append(
+                    [np.mean([m["dice"] for m in scored(r, path / "truth.nii.gz").values()]) for r in results]
+                )
+            ours, *fixed = np.mean(dice, 0)
+            leads.append(f"{ours - max(fixed):+.3f}")
+        rows.append(["With images" if images else "Labels alone", count or "All", *leads])
+    table("auto's lead over the best fixed method", ["Atlases", "Count", *cohorts], rows)
+
+
 def rank_correlations(estimates):
     cohorts, labels, estimated, true = map(np.array, zip(*estimates, strict=True))
     groups = {"all": np.ones(len(true), bool), "all but brain": cohorts != "brain"}
@@ -141,6 +165,7 @@ def main(names):
         ["Structures", "Count", "Rank correlation", "Mean error"],
         rank_correlations(estimates),
     )
+    few_atlases([name for name in names if name in ("hippocampus", "headneck")])
 
 
 if __name__ == "__main__":
