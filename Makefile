@@ -22,7 +22,7 @@ docs: $(READY)
 sample: $(READY)
 	$(BIN)/python -c "from atlasfuse.jobs.demo import write_sample; write_sample()"
 
-# ANTs, for the benchmarks and the tests that compare with it.
+# ANTs, for the benchmarks.
 peers: .peers/bin/antsJointFusion
 
 .peers/bin/antsJointFusion:
