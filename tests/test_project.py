@@ -3,6 +3,9 @@
 import ast
 import re
 import runpy
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -56,3 +59,25 @@ def test_imports_point_down_the_table_of_layers():
             (file.name, name) for name in imported if not own.startswith("__") and depth[name] < depth[own]
         ]
     assert not upward
+
+
+def test_every_import_is_installed_for_users():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = [
+        wanted
+        for name, listed in project["optional-dependencies"].items()
+        if name != "dev"
+        for wanted in listed
+    ]
+    declared = {re.match(r"[\w-]+", wanted)[0].lower() for wanted in project["dependencies"] + extras}
+    imported = set()
+    for file in (ROOT / "atlasfuse").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = (
+                    [node.module] if isinstance(node, ast.ImportFrom) else [name.name for name in node.names]
+                )
+                imported |= {module.split(".")[0] for module in modules}
+    providers = packages_distributions()
+    for module in imported - sys.stdlib_module_names - {"atlasfuse"}:
+        assert declared & {name.lower().replace("_", "-") for name in providers[module]}, module
