@@ -80,4 +80,4 @@ def test_every_import_is_installed_for_users():
                 imported |= {module.split(".")[0] for module in modules}
     providers = packages_distributions()
     for module in imported - sys.stdlib_module_names - {"atlasfuse"}:
-        assert declared & {name.lower().replace("_", "-") for name in providers[module]}, module
+        assert declared & {name.lower().replace("_", "-") for name in providers.get(module, [module])}, module
