@@ -16,6 +16,14 @@ class UsageError(AtlasfuseError):
     """The options contradict each other or lack something. Exit status 2."""
 
 
+class GridError(AtlasfuseError):
+    """A volume is not on the grid that it should be. A caller that knows a better remedy keeps the cause."""
+
+    def __init__(self, cause: str, remedy: str = "Run 'atlasfuse register' first.") -> None:
+        super().__init__(f"{cause} {remedy}")
+        self.cause = cause
+
+
 class _Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

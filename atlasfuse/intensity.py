@@ -51,7 +51,7 @@ def standardise(
 
     Returns its scale and, if some voxels have no finite value, their mask. They get the darkest value.
     """
-    array = image.on(grid, np.float32("nan")).array if _falls_short(image, grid) else image.on(grid).array
+    array = image.on(grid, np.float32("nan")).array
     missing = None
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         missing = ~finite
@@ -68,11 +68,6 @@ def standardise(
     for plane, out_plane in zip(np.array_split(array, 8), np.array_split(out, 8), strict=True):
         _quantise(np.ascontiguousarray(plane, np.float32).ravel(), darkest, gain, offset, out_plane.ravel())
     return Scale(hounsfield, gain * mean + offset, gain * deviation or _DEVIATION), missing
-
-
-def _falls_short(image: Volume, grid: Grid) -> bool:
-    overlap = image.overlap(grid)
-    return overlap is None or overlap[1].shape != grid.shape
 
 
 def _moments(samples: Array) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, GridError
 
 Array = NDArray[Any]
 Box = tuple[slice, ...]
@@ -90,9 +90,9 @@ class Grid:
         corners = self.corners()
         gap = np.linalg.norm(self.affine @ corners - other.affine @ mapping @ corners, axis=0).max()
         if gap > LATTICE_TOLERANCE * min(other.spacing):
-            raise AtlasfuseError(
-                f"{name} is not on the grid of {reference}: its corners lie up to {gap:.3g} mm away. "
-                "Run 'atlasfuse register' first, or resample it."
+            raise GridError(
+                f"{name} is not on the grid of {reference}: its corners lie up to {gap:.3g} mm away.",
+                "Run 'atlasfuse register' first, or resample it.",
             )
         return mapping
 
@@ -101,21 +101,22 @@ class Grid:
         corners = (self.index_map(other, name, reference) @ self.corners())[:3]
         return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in corners)
 
-    def check_on(self, other: Grid, name: str, reference: str = "the target") -> None:
-        """Raise AtlasfuseError unless this is `other`, or a crop or padding of it, in any orientation."""
+    def check_on(
+        self, other: Grid, name: str, reference: str = "the target", *, may_be_displaced: bool = False
+    ) -> None:
+        """Raise GridError unless this is `other`, or a crop or padding of it, in any orientation."""
         box = self.box_in(other, name, reference)
         centres = [grid.affine @ grid.corners().mean(1) for grid in (self, other)]
         gap, off = np.linalg.norm(centres[0] - centres[1]), f"{name} is not on the grid of {reference}"
         if clip_box(box, other.shape) is None:
-            raise AtlasfuseError(
-                f"{off}: they do not overlap, and their centres lie {gap:.3g} mm apart. "
-                "Run 'atlasfuse register' first."
-            )
+            raise GridError(f"{off}: they do not overlap, and their centres lie {gap:.3g} mm apart.")
         # A wrong origin is far likelier than a crop on one side and an equal padding on the other.
-        if tuple(side.stop - side.start for side in box) == other.shape and any(side.start for side in box):
-            raise AtlasfuseError(
-                f"{off}: it has the same size, but lies {gap:.3g} mm away. Check its origin, or run "
-                "'atlasfuse register' first. If it is right, use 'atlasfuse convert --reference'."
+        same_size = tuple(side.stop - side.start for side in box) == other.shape
+        if same_size and any(side.start for side in box) and not may_be_displaced:
+            raise GridError(
+                f"{off}: it has the same size, but lies {gap:.3g} mm away.",
+                "Check its origin, or run 'atlasfuse register' first. "
+                "If it is right, use 'atlasfuse convert --reference'.",
             )
 
 
@@ -140,6 +141,10 @@ class Volume:
         turned = self.array.transpose(np.abs(mapping).argmax(1))
         turned = turned[tuple(slice(None, None, int(sign)) for sign in mapping.sum(1))]
         return box, turned[shift_box(box, [-side.start for side in extent])]
+
+    def covers(self, grid: Grid) -> bool:
+        overlap = self.overlap(grid)
+        return overlap is not None and overlap[1].shape == grid.shape
 
     def on(self, grid: Grid, fill: Any = 0) -> Volume:
         """These voxels on another grid of the same lattice: a view, unless `fill` has to pad it."""
@@ -192,6 +197,11 @@ def bounding_box(array: Array) -> Box | None:
             return None
         box[axis] = slice(int(used[0]), int(used[-1]) + 1)
     return tuple(box)
+
+
+def box_around(places: Array) -> Box:
+    """The smallest box that holds (3, n) indices."""
+    return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in places)
 
 
 def clip_box(box: Box, shape: Iterable[int]) -> Box | None:

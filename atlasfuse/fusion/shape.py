@@ -18,7 +18,7 @@ from atlasfuse.fusion.weights import atlas_weights
 from atlasfuse.jit import kernel
 from atlasfuse.jit.types import i32_3d, u16_3d
 from atlasfuse.scores import CODE, LabelScores, group_by, merged, normalised
-from atlasfuse.volume import Array, Box, grow_box, shift_box, union_box
+from atlasfuse.volume import Array, Box, box_around, grow_box, shift_box, union_box
 
 
 def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:
@@ -67,8 +67,7 @@ class _Shapes:
         return tuple(map(slice, extents[:, 0].min(0).tolist(), extents[:, 1].max(0).tolist()))
 
     def _box_with(self, code: int, points: Array) -> Box:
-        around = tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in points.T)
-        return grow_box(union_box([self._box(code), around]), (1, 1, 1), self.case.shape)
+        return grow_box(union_box([self._box(code), box_around(points.T)]), (1, 1, 1), self.case.shape)
 
     def mean_distances(self, rows: Array, codes: Array) -> Array:
         """The weighted mean signed distance for each pair of a region voxel and a code."""

@@ -31,6 +31,11 @@ def remembered(
     return arrays
 
 
+def file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @functools.cache
 def _source_digest(code: str) -> str:
     files = sorted((Path(__file__).parents[1] / code).rglob("*.py"))

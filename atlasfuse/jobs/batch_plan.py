@@ -15,6 +15,7 @@ from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import list_cases, list_targets
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.paths import entries
+from atlasfuse.io.store import file_digest
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch_task import Task, read_state, write_state
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths
@@ -205,7 +206,6 @@ class _Digests:
         status, key = file.stat(), str(file.absolute())
         stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
         if self.known.get(key, [])[:-1] != stamp:
-            with file.open("rb") as stream:
-                self.known[key] = [*stamp, hashlib.file_digest(stream, "sha256").hexdigest()]
+            self.known[key] = [*stamp, file_digest(file)]
             self.changed = True
         return str(self.known[key][-1])

@@ -20,7 +20,7 @@ from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.layers import label_map, overlaps
 from atlasfuse.naming import described, unify
 from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Grid, Volume, clip_box
+from atlasfuse.volume import Grid, Volume
 
 
 def convert_file(
@@ -44,8 +44,7 @@ def convert_file(
     )
     check_outputs([output], [*opened.files, *(onto.files if onto else ()), *tables])
     grid = (onto or opened).grid
-    if clip_box(opened.grid.box_in(grid, opened.name, str(reference)), grid.shape) is None:
-        opened.grid.check_on(grid, opened.name, str(reference))  # says how far apart they are
+    opened.grid.check_on(grid, opened.name, str(reference), may_be_displaced=True)
     table = read_label_table(label_table) if label_table else {}
     meanings = read_aliases(aliases) if aliases else {}
     content = opened.read()
@@ -66,9 +65,7 @@ def convert_file(
 
 def _padded(volume: Volume, grid: Grid) -> Volume:
     """The lowest value is air in CT and background in labels."""
-    overlap = volume.overlap(grid)
-    whole = overlap is not None and overlap[1].shape == grid.shape
-    return volume.on(grid, 0 if whole else np.fmin.reduce(volume.array, None).item())
+    return volume.on(grid, 0 if volume.covers(grid) else np.fmin.reduce(volume.array, None).item())
 
 
 def _moved(segmentation: Segmentation, grid: Grid, source: Path) -> Segmentation:

@@ -16,10 +16,11 @@ from atlasfuse.evaluate.cohort import Cohort
 from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
 from atlasfuse.io.outputs import check_outputs, provenance_path, write_text
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
+from atlasfuse.io.store import file_digest
 from atlasfuse.jobs.crossval_folds import Fold, Folds, open_folds
 from atlasfuse.jobs.evaluate import Scoring, measure_cohort, save
 from atlasfuse.jobs.evaluate_inputs import Pairing, Trial
-from atlasfuse.jobs.fuse import InputPaths, describe
+from atlasfuse.jobs.fuse import InputPaths, describe, provenance_text
 from atlasfuse.pipeline import run
 from atlasfuse.prepare import prepare
 from atlasfuse.workers import Workers
@@ -134,10 +135,8 @@ class _Runner:
                         provenance = describe(result, self.recipes[method], listed, [*common, *own])
                     path = self.paths(fold, method)[prepared.named]
                     write_segmentation(path, result.segmentation)
-                    provenance["resume"] = [keys[method], _digest(path)]
-                    write_text(
-                        provenance_path(path), json.dumps(provenance, indent=2, ensure_ascii=False) + "\n"
-                    )
+                    provenance["resume"] = [keys[method], file_digest(path)]
+                    write_text(provenance_path(path), provenance_text(provenance))
                     yield method, path
 
     def _key(self, fold: Fold, recipe: Recipe) -> str:
@@ -151,13 +150,13 @@ class _Runner:
 
     def _input_digest(self, file: Path) -> str:
         if file not in self._digests:
-            self._digests[file] = _digest(file)
+            self._digests[file] = file_digest(file)
         return self._digests[file]
 
     def _kept(self, fold: Fold, method: str, key: str) -> Path | None:
         for path in self.paths(fold, method):
             with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-                if json.loads(provenance_path(path).read_bytes())["resume"] == [key, _digest(path)]:
+                if json.loads(provenance_path(path).read_bytes())["resume"] == [key, file_digest(path)]:
                     return path
         return None
 
@@ -169,8 +168,3 @@ def _noted(problems: list[str], where: str) -> Iterator[None]:
         yield
     except AtlasfuseError as error:
         problems.append(f"{where}: {error}")
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -187,6 +187,10 @@ def describe(
     }
 
 
+def provenance_text(provenance: Mapping[str, Any]) -> str:
+    return json.dumps(provenance, indent=2, ensure_ascii=False) + "\n"
+
+
 def save(
     result: Result, provenance: Mapping[str, Any], paths: InputPaths, outputs: OutputPaths, workers: Workers
 ) -> None:
@@ -206,9 +210,7 @@ def save(
     if outputs.flatten:
         segmentation = replace(segmentation, layers=(result.labels,))
     with atomic(provenance_path(outputs.output)) as record:  # if the labels fail, the old record stays
-        record.write_text(
-            json.dumps(provenance, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace"
-        )
+        record.write_text(provenance_text(provenance), "utf-8", "backslashreplace")
         write_segmentation(outputs.output, segmentation, reference=target)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasfuse.catalog import Recipe
-from atlasfuse.errors import AtlasfuseError, UsageError, collected_warnings
+from atlasfuse.errors import AtlasfuseError, GridError, UsageError, collected_warnings
 from atlasfuse.inputs import Inputs
 from atlasfuse.io.labels import NotLabelsError
 from atlasfuse.io.paths import entries, is_dicom, stem, volume_files
@@ -105,10 +105,9 @@ def _open_folder(folder: Path) -> _Stack | None:
 def _check_grid(source: Source[Volume] | Source[Segmentation], inputs: Inputs) -> None:
     try:
         source.grid.check_on(inputs.reference.grid, source.name)
-    except AtlasfuseError as error:  # registering is the remedy for atlases
-        cause = str(error).partition(" Run 'atlasfuse register'")[0]
+    except GridError as error:  # registering is the remedy for atlases
         raise AtlasfuseError(
-            f"{cause} Resample it onto the target, or give the scan that it belongs to."
+            f"{error.cause} Resample it onto the target, or give the scan that it belongs to."
         ) from None
 
 

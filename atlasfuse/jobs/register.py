@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.errors import AtlasfuseError, GridError, UsageError, log
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.jobs.register_cache import cache_folder, remembered
 from atlasfuse.layers import present_labels
@@ -234,10 +234,9 @@ def _check(
             try:
                 if other:
                     other.grid.check_on(first.grid, other.name, first.name)
-            except AtlasfuseError as error:
-                cause = str(error).partition(" Run 'atlasfuse register'")[0]
+            except GridError as error:
                 raise AtlasfuseError(
-                    f"{cause} The files of one atlas must share a grid; resample it."
+                    f"{error.cause} The files of one atlas must share a grid; resample it."
                 ) from None
 
 

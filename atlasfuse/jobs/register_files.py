@@ -1,6 +1,5 @@
 """`register` from file names to files: an atlas set on the target's grid, with its transforms."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import write_segmentation
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
-from atlasfuse.jobs.fuse import PROVENANCE_FORMAT, InputPaths
+from atlasfuse.jobs.fuse import PROVENANCE_FORMAT, InputPaths, provenance_text
 from atlasfuse.jobs.register import Registration, describe, register
 from atlasfuse.jobs.register_cache import cache_folder
 from atlasfuse.register.apply import in_world, warped_atlas
@@ -52,7 +51,7 @@ def register_files(
                 "registration": describe(done, select, resolution),
                 "warnings": sorted(set(warnings)),
             }
-            write_text(provenance_path(output), json.dumps(provenance, indent=2, ensure_ascii=False) + "\n")
+            write_text(provenance_path(output), provenance_text(provenance))
 
 
 def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, str | None]:

@@ -4,10 +4,10 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from atlasfuse.case import Case
-from atlasfuse.refine.masks import LabelMap, box_around, corner_of, from_label_maps, label_maps
+from atlasfuse.refine.masks import LabelMap, corner_of, from_label_maps, label_maps
 from atlasfuse.refine.prior import contour_scale
 from atlasfuse.scores import LabelScores
-from atlasfuse.volume import grow_box
+from atlasfuse.volume import box_around, grow_box
 
 WIDTH = 0.6  # in contour scales
 _FLOOR = 1e-3  # smaller probabilities are dropped

@@ -9,10 +9,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 from atlasfuse.case import Case
 from atlasfuse.catalog.base import Radius
-from atlasfuse.refine.masks import box_around, corner_of, places_in
+from atlasfuse.refine.masks import corner_of, places_in
 from atlasfuse.refine.regions import Entries, axial_patch, gathered, region_boxes, voxels_to_label
 from atlasfuse.scores import ABSTAIN, LabelScores
-from atlasfuse.volume import Array, Box, grow_box
+from atlasfuse.volume import Array, Box, box_around, grow_box
 from atlasfuse.workers import Workers
 
 BLOCK_VOXELS = 10_000

@@ -17,11 +17,6 @@ def voxels_in(mm: float, spacing: Sequence[float]) -> tuple[int, ...]:
     return tuple(int(np.ceil(mm / edge - 1e-6)) for edge in spacing)
 
 
-def box_around(places: Array) -> Box:
-    """The smallest box that holds (3, n) indices."""
-    return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in places)
-
-
 def corner_of(box: Box) -> Array:
     """(3, 1) the first voxel of a box."""
     return np.array([[side.start] for side in box])

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from atlasfuse.errors import AtlasfuseError, log
-from atlasfuse.refine.masks import LabelMap, box_around, corner_of, from_label_maps, places_in
+from atlasfuse.refine.masks import LabelMap, corner_of, from_label_maps, places_in
 from atlasfuse.scores import ABSTAIN, CODE, LabelScores
-from atlasfuse.volume import Array, Grid, Source, Volume, bounding_box
+from atlasfuse.volume import Array, Grid, Source, Volume, bounding_box, box_around
 
 FLOOR = 1e-3  # smaller probabilities are dropped
 _ROUNDING = 0.02  # how far stored probabilities may miss their sum
