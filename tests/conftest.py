@@ -1,3 +1,4 @@
+import locale
 import os
 import subprocess
 import sys
@@ -33,3 +34,11 @@ def atlasfuse():
         return done
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _keep_locale():
+    """A library can switch the process to the C locale, after which later tests would read text as ASCII."""
+    before = locale.setlocale(locale.LC_CTYPE)
+    yield
+    locale.setlocale(locale.LC_CTYPE, before)

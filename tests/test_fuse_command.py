@@ -41,7 +41,7 @@ def test_writes_labels_probabilities_and_provenance(case, tmp_path, atlasfuse):
     maps = np.array([voxels(folder / f"label_{value}.nii.gz") for value in (0, 1, 2035, 70000)])
     assert np.allclose(maps.sum(0), 1, atol=1e-5)
     assert np.allclose(voxels(doubt), 1 - maps.max(0), atol=1e-6)
-    provenance = json.loads((out.parent / "x.atlasfuse.json").read_text())
+    provenance = json.loads((out.parent / "x.atlasfuse.json").read_text("utf-8"))
     assert provenance["options"]["patch_radius"] == "2"
     assert len(provenance["inputs"]["atlases"]) == 4
     assert provenance["details"]["mrf"]["energy_after"] < provenance["details"]["mrf"]["energy_before"]

@@ -84,7 +84,7 @@ def test_rescans_are_left_out_together(runs):
     crossval("--methods", "mv,lwv", atlases="set.csv")
     used = ["".join(sorted(case.names)).replace("s", "") for name, case in runs if name == "mv"]
     assert used == ["1234", "034", "034", "0124", "0123"]
-    assert json.loads(Path("out/results.json").read_text())["comparisons"][0]["pairs"] == 4
+    assert json.loads(Path("out/results.json").read_text("utf-8"))["comparisons"][0]["pairs"] == 4
 
 
 def test_a_rerun_does_only_what_is_missing_or_changed(runs, monkeypatch):
@@ -145,10 +145,10 @@ def test_structures_that_are_named_and_overlap():
 
 def test_the_default_methods_follow_what_the_set_has():
     crossval()
-    assert set(json.loads(Path("out/results.json").read_text())["methods"]) == set(WITH_IMAGES)
+    assert set(json.loads(Path("out/results.json").read_text("utf-8"))["methods"]) == set(WITH_IMAGES)
     shutil.rmtree("set/images")
     assert "--target" not in crossval().stdout
-    assert set(json.loads(Path("out/results.json").read_text())["methods"]) == set(LABELS_ONLY)
+    assert set(json.loads(Path("out/results.json").read_text("utf-8"))["methods"]) == set(LABELS_ONLY)
     assert "set has no images, which jlf needs" in crossval("--methods", "mv,jlf", status=2).stderr
 
 
@@ -161,7 +161,7 @@ def test_crops_that_share_only_a_lattice_are_registered():
         save(Path(f"raw/labels/p{index}.nii"), labels.array[box], grid.spacing)
 
     def dice():
-        return json.loads(Path("out/results.json").read_text())["summary"][0]["dice"]["mean"]
+        return json.loads(Path("out/results.json").read_text("utf-8"))["summary"][0]["dice"]["mean"]
 
     assert "atlasfuse segment" in crossval("--methods", "mv", atlases="raw").stdout
     assert dice() > 0.9 and list(Path("out").glob("registrations*/*"))

@@ -18,7 +18,7 @@ def evaluated(*arguments, status=0):
     done = cli("evaluate", *arguments, "-o", "out.csv", "-o", "out.json", "-o", "out.html", status=status)
     return (
         rows_of(Path("out.csv")),
-        json.loads(Path("out.json").read_text(), parse_constant=pytest.fail),
+        json.loads(Path("out.json").read_text("utf-8"), parse_constant=pytest.fail),
         done,
     )
 
@@ -35,7 +35,7 @@ def test_two_files():
     summary = document["summary"][0]
     assert (summary["dice"]["mean"], summary["hd95"]["mean"], summary["missed"]) == (0.25, "inf", 1)
     assert rows[0]["convention"] == document["convention"] == "medpy"
-    assert "medpy convention" in Path("out.html").read_text() and not done.stdout
+    assert "medpy convention" in Path("out.html").read_text("utf-8") and not done.stdout
 
 
 def test_bad_cases_are_named_and_the_others_reported():
@@ -50,7 +50,7 @@ def test_bad_cases_are_named_and_the_others_reported():
     assert [r["status"] for r in rows] == ["ok", "ok", "absent", "ok", "extra", "missed"]
     assert len(document["problems"]) == 4
     for name in "lone.nii", "stray.nii", "off.nii", "cut.nii":
-        assert name in done.stderr and name in Path("out.html").read_text()
+        assert name in done.stderr and name in Path("out.html").read_text("utf-8")
 
 
 def test_an_unreadable_image_costs_only_its_background():
@@ -109,7 +109,7 @@ def test_a_named_structure_keeps_one_label_across_cases_that_have_different_stru
     rows, document, _ = evaluated("result", "truth")
     assert {(r["label"], r["name"]) for r in rows} == {("1", "A"), ("2", "B"), ("3", "C")}
     assert [(s["dice"]["mean"], s["dice"]["n"]) for s in document["structures"]] == [(1, 1), (0.5, 2), (1, 1)]
-    assert Path("out.html").read_text().count("<path") == 4 * 3 * 2
+    assert Path("out.html").read_text("utf-8").count("<path") == 4 * 3 * 2
 
 
 def test_a_plain_mask_goes_with_a_sole_named_structure_but_not_with_one_of_two():
@@ -135,7 +135,7 @@ def test_hostile_names_stay_text():
     Path("names.csv").write_text("label,name\n1,<script>alert(1)</script>\n2,=1+1\n3,a\x1b[2J{0}\n")
     rows = evaluated(*files, "--label-table", "names.csv")[0]
     assert (rows[1]["case"], rows[1]["name"], rows[1]["method"]) == ("'=cmd", "'=1+1", "'=cmd")
-    page = Path("out.html").read_text()
+    page = Path("out.html").read_text("utf-8")
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page
     assert "a?[2J{0}" in cli("evaluate", *files, "--label-table", "names.csv").stdout
 
@@ -165,7 +165,7 @@ def test_refusals_leave_an_older_output(arguments, status, message):
     )
     Path("old.csv").write_text("label,name\n1,a\n")
     assert message in cli("evaluate", *arguments.split(), status=status).stderr
-    assert Path("old.csv").read_text() == "label,name\n1,a\n"
+    assert Path("old.csv").read_text("utf-8") == "label,name\n1,a\n"
 
 
 def test_the_raters_agree_with_the_published_figures(shared_data):

@@ -132,7 +132,7 @@ def test_nrrd_spellings(tmp_path, changes, body, newline):
 
 
 def test_big_endian_metaimage_after_a_foreign_header(tmp_path):
-    text = save(tmp_path / "a.mhd", ramp()).read_text().replace("MSB = False", "MSB = True")
+    text = save(tmp_path / "a.mhd", ramp()).read_text("utf-8").replace("MSB = False", "MSB = True")
     (tmp_path / "a.mhd").write_text(text.replace("ElementDataFile", "HeaderSize = -1\nElementDataFile"))
     (tmp_path / "a.raw").write_bytes(b"foreign" + ramp(">i2").tobytes("F"))
     check(tmp_path / "a.mhd")

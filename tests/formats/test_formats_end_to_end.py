@@ -188,10 +188,10 @@ def test_from_dicom_to_rtstruct_without_naming_the_patient(tmp_path, subjects):
     printed = fuse(tmp_path, *options, output="rs.dcm")
     result = open_segmentation(tmp_path / "rs.dcm", reference=open_image(tmp_path / "target").grid).read()
     assert np.array_equal(label_map(result).on(GRID).array, expected)
-    provenance = (tmp_path / "rs.atlasfuse.json").read_text()
+    provenance = (tmp_path / "rs.atlasfuse.json").read_text("utf-8")
     assert len(json.loads(provenance)["inputs"]["atlases"]) == 4
     for secret in (*PATIENT.values(), "Zyxwvu", UID):
-        assert secret not in printed + provenance + (tmp_path / "report.html").read_text()
+        assert secret not in printed + provenance + (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_convert_copies_images_exactly(tmp_path):

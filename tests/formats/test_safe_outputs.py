@@ -146,6 +146,8 @@ def test_permissions_links_and_names(tmp_path):
     with atomic(tmp_path / "link.nii.gz") as temporary:
         assert temporary.name.endswith(".nii.gz")
         temporary.write_text("two")
-    assert (tmp_path / "a.txt").read_text() == "two" and (tmp_path / "a.txt").stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / "a.txt").read_text("utf-8") == "two" and (
+        tmp_path / "a.txt"
+    ).stat().st_mode & 0o777 == 0o600
     for name in ("x.1.NII.GZ", "x.1.seg.nrrd", "x.1.dcm", "x.1"):
         assert provenance_path(Path("d", name)) == Path("d/x.1.atlasfuse.json")

@@ -194,6 +194,6 @@ def test_aliases(tmp_path):
 def test_text_stays_text_and_numbers_numbers(tmp_path):
     names = ["=1+1", "-x", "@a", 'a,"b"\nc', "plain"]
     write_table(tmp_path / "a.csv", ["name", "value"], [{"name": name, "value": -1.5} for name in names])
-    with (tmp_path / "a.csv").open(newline="") as file:
+    with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file))[1:] == [[n, "-1.5"] for n in ("'=1+1", "'-x", "'@a", *names[3:])]
     assert [row["name"] for row in read_table(tmp_path / "a.csv", ["name"])] == names

@@ -166,10 +166,11 @@ def test_batch_calibrates_once_and_agrees_with_fuse(tmp_path, atlasfuse):
         atlasfuse("fuse", "--target", tmp_path / scan, *inputs[2:], "-o", tmp_path / "x.nii.gz")
         assert (tmp_path / "x.nii.gz").read_bytes() == (tmp_path / "out" / f"{name}.nii.gz").read_bytes()
     estimates = [
-        row["estimated_dice"] for row in json.loads((tmp_path / "x.atlasfuse.json").read_text())["structures"]
+        row["estimated_dice"]
+        for row in json.loads((tmp_path / "x.atlasfuse.json").read_text("utf-8"))["structures"]
     ]
     assert estimates == sorted(estimates)
-    assert str(estimates[0]) in (tmp_path / "out" / "summary.csv").read_text()
+    assert str(estimates[0]) in (tmp_path / "out" / "summary.csv").read_text("utf-8")
 
 
 def test_beats_ants_on_real_cohorts_and_ranks_its_results(shared_data):

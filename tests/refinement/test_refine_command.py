@@ -155,7 +155,7 @@ def test_by_products_and_constraints(refine, softmax, tmp_path):
     jaw = (softmax[..., 3] > 0.2) & (softmax[..., 3] < 0.8)
     assert contours[jaw].mean() > 2 * contours.mean()
     assert variance[jaw].min() > 0 and variance.max() <= 0.86  # 6/7 for a voxel that contours isolate
-    provenance = json.loads((tmp_path / "out.atlasfuse.json").read_text())
+    provenance = json.loads((tmp_path / "out.atlasfuse.json").read_text("utf-8"))
     assert provenance["inputs"]["probabilities"].endswith("a.nii") and provenance["options"]["refine"] == "gp"
 
 

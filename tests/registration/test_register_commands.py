@@ -43,7 +43,7 @@ def test_segment_equals_register_then_fuse_and_registers_nothing_twice(case, atl
     assert (tmp_path / "x.nii.gz").read_bytes() == (tmp_path / "fused.nii.gz").read_bytes()
     assert kept == {file: file.stat().st_mtime_ns for file in (case / "work").rglob("*.npz")}
     assert dice(*(open_image(p).read().array for p in (tmp_path / "x.nii.gz", case / "truth.nii.gz"))) > 0.7
-    provenance = json.loads((tmp_path / "x.atlasfuse.json").read_text())
+    provenance = json.loads((tmp_path / "x.atlasfuse.json").read_text("utf-8"))
     assert [a["status"] for a in provenance["registration"]["atlases"]] == [
         "registered",
         "registered",
@@ -87,7 +87,7 @@ def test_the_example_for_one_patient(case):
     words = ["bash", EXAMPLES / "patient.sh", case / "target.nii.gz", case / "atlases", case]
     subprocess.run(words, env=os.environ | ON_PATH, check=True)
     assert dice(*(open_image(case / f"{name}.nii.gz").read().array for name in ("labels", "truth"))) > 0.7
-    assert "<html" in (case / "report.html").read_text()
+    assert "<html" in (case / "report.html").read_text("utf-8")
 
 
 def test_the_example_makefile(tmp_path):
