@@ -11,12 +11,12 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from atlasfuse.api import compare, fuse, read_image, read_labels, write
     from atlasfuse.catalog import METHODS
+    from atlasfuse.core.scores import LabelScores
+    from atlasfuse.core.structures import Segmentation, Structure
+    from atlasfuse.core.volume import Grid, Volume
     from atlasfuse.errors import AtlasfuseError
-    from atlasfuse.pipeline import Result
+    from atlasfuse.pipeline.run import Result
     from atlasfuse.refine.sampling import sample_prior
-    from atlasfuse.scores import LabelScores
-    from atlasfuse.structures import Segmentation, Structure
-    from atlasfuse.volume import Grid, Volume
 
 __all__ = [
     "METHODS",
@@ -36,8 +36,8 @@ __all__ = [
 ]
 _MODULES = {
     "METHODS": "catalog",
-    "LabelScores": "scores",
-    "Structure": "structures",
+    "LabelScores": "core.scores",
+    "Structure": "core.structures",
     "sample_prior": "refine.sampling",
 }  # all else: api
 

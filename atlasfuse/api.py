@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from atlasfuse.catalog import DEFAULT_METHOD, Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.naming import unify
+from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.core.volume import Grid, Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.naming import unify
-from atlasfuse.pipeline import Result, run
-from atlasfuse.prepare import prepare
-from atlasfuse.structures import Atlas, Segmentation
-from atlasfuse.volume import Grid, Source, Volume, in_memory
-from atlasfuse.workers import Progress, Workers
+from atlasfuse.pipeline.prepare import prepare
+from atlasfuse.pipeline.run import Result, run
+from atlasfuse.runtime.workers import Progress, Workers
 
 if TYPE_CHECKING:
     from atlasfuse.evaluate.metrics import Measurement
@@ -80,7 +80,7 @@ def fuse(
         [(label, _image(zone, f"the mask that excludes {label}")) for label, zone in (exclude or {}).items()],
     )
     if register:
-        from atlasfuse.jobs.register import register_atlases
+        from atlasfuse.pipeline.align import register_atlases
 
         registered = register_atlases(inputs.target, inputs.atlases, workers=workers, select=select)
         inputs = replace(inputs, atlases=registered)

@@ -14,8 +14,8 @@ from scipy.stats import spearmanr
 
 import atlasfuse
 from atlasfuse.catalog import Recipe
-from atlasfuse.fusion import auto
-from atlasfuse.pipeline import Result, run, score_case
+from atlasfuse.learn import auto
+from atlasfuse.pipeline.run import Result, run, score_case
 
 
 def scored(result, truth):
@@ -58,11 +58,11 @@ def spoilt(result):
     """The case with three atlases left out, and with them blank, moved by 10 mm, and with labels swapped."""
     case = result.prepared.cases[0]
     yield case.with_atlases(range(3, len(case.names)))
-    labels, images, shift = case.labels.copy(), case.images.copy(), round(10 / case.spacing[2])
+    labels, images, shift = case.codes.copy(), case.images.copy(), round(10 / case.spacing[2])
     labels[0], images[0] = 0, 0
     labels[1], images[1] = np.roll(labels[1], shift, -1), np.roll(images[1], shift, -1)
     labels[2] = np.where(labels[2] == 1, 2, np.where(labels[2] == 2, 1, labels[2]))
-    yield replace(case, labels=labels, images=images)
+    yield replace(case, codes=labels, images=images)
 
 
 def measure_cohort(name, folder, estimates):

@@ -54,7 +54,7 @@ def registered_cases(cohort):
 def phantom_case(name, shape, spacing=None, atlases=12, structures=5, seed=0):
     """A folder laid out as a registered case, made once."""
     from atlasfuse.jobs.demo import write_phantom_case
-    from atlasfuse.workers import Workers
+    from atlasfuse.runtime.workers import Workers
 
     folder = OUT / "phantoms" / name
     if not (folder / "truth.nii.gz").exists():
@@ -66,9 +66,9 @@ def mean_dice(result, truth):
     """Of two files, over the truth's labels, as peers.csv has it."""
     import numpy as np
 
+    from atlasfuse.core.layers import label_map
     from atlasfuse.evaluate.overlap import dice_per_label
     from atlasfuse.io.segmentations import open_segmentation
-    from atlasfuse.layers import label_map
 
     segmentations = [open_segmentation(Path(path)).read() for path in (result, truth)]
     found, true = (label_map(s).on(segmentations[1].grid).array for s in segmentations)

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from atlasfuse.jit import kernel
-from atlasfuse.jit.simd import load, multiply_add, store
-from atlasfuse.jit.types import f32_1d
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.simd import load, multiply_add, store
+from atlasfuse.runtime.jit.types import f32_1d
 
 WIDTH = 64  # three such vectors fill twelve of the widest registers, which hides the instruction's latency
 

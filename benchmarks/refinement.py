@@ -17,15 +17,15 @@ from threadpoolctl import threadpool_limits
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.evaluate.overlap import dice_per_label
+from atlasfuse.fusion.patches.regions import region_boxes, voxels_to_label
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.fuse import InputPaths
-from atlasfuse.pipeline import run, score_case
-from atlasfuse.prepare import prepare
+from atlasfuse.pipeline.prepare import prepare
+from atlasfuse.pipeline.run import run, score_case
+from atlasfuse.refine.covariance import faces_crossed, neighborhood
 from atlasfuse.refine.gp import posterior_mean, posterior_variance
-from atlasfuse.refine.kernel import faces_crossed, neighborhood
 from atlasfuse.refine.prior import Prior, contour_scale
-from atlasfuse.refine.regions import region_boxes, voxels_to_label
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 BLURS = 0.1, 0.4, 0.5, 0.6, 0.8  # in contour scales; the first is no blur at all
 BALANCES = 0, 0.1
@@ -139,7 +139,7 @@ def parotids():
         for z in (sample := used[len(used) // 6 :: len(used) // 3][:3]):
             means, spent = timed(dense_means, prior, z, probabilities[:, z, prior.region[z]].T, noise)
             dense += spent
-            agreeing.append(np.mean(means.argmax(1) == ours.labels()[z][prior.region[z]]))
+            agreeing.append(np.mean(means.argmax(1) == ours.code_map()[z][prior.region[z]]))
         dense *= (sizes**2.0).sum() / (sizes[sample] ** 2.0).sum()
         times = f"{seconds[0]:.2f}", f"{dense[0]:.1f}", *(f"{ratio:.0f}x" for ratio in dense / seconds)
         rows.append([preset, sizes.max(), *times, f"{np.mean(agreeing):.2%}"])

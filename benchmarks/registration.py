@@ -102,7 +102,7 @@ def ants(cohorts=COHORTS):
 def scaling():
     """Distinct small targets, so that none finds another's registrations in the work folder."""
     from atlasfuse.io.volumes import write_volume
-    from atlasfuse.phantom import phantom, phantom_grid
+    from atlasfuse.jobs.phantom import phantom, phantom_grid
 
     shape, rows = (24, 24, 20), []
     atlases = phantom_case("batch", shape, atlases=3)
@@ -169,8 +169,8 @@ def libraries():
     from atlasfuse.io.atlas_sets import open_atlases
     from atlasfuse.io.segmentations import write_segmentation
     from atlasfuse.io.volumes import open_image
-    from atlasfuse.jobs.register import register_atlases
-    from atlasfuse.workers import Workers
+    from atlasfuse.pipeline.align import register_atlases
+    from atlasfuse.runtime.workers import Workers
 
     def cpu():
         return sum(os.times()[:4])

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import atlasfuse
 from atlasfuse import Grid, Volume
-from atlasfuse.phantom import phantom, phantom_grid
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 
 def blobs(seed, shape=(14, 12, 10), atlases=4, values=(0, 1, 2, 3), spacing=(1, 1, 1), disorder=0.5):

@@ -3,12 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atlasfuse import METHODS, AtlasfuseError, Grid, LabelScores, Volume, workers
+from atlasfuse import METHODS, AtlasfuseError, Grid, LabelScores, Volume
 from atlasfuse.catalog import Recipe
-from atlasfuse.catalog.base import Radius
-from atlasfuse.jit import kernel, simd, step
-from atlasfuse.jit.types import f32_2d, i16_1d
-from atlasfuse.phantom import phantom, phantom_grid
+from atlasfuse.core.radius import Radius
+from atlasfuse.jobs.phantom import phantom, phantom_grid
+from atlasfuse.runtime import limits
+from atlasfuse.runtime.jit import kernel, simd, step
+from atlasfuse.runtime.jit.types import f32_2d, i16_1d
 
 
 @given(
@@ -41,7 +42,7 @@ def test_scores_gather_entries_in_any_order(entries):
     dense[3, dense.sum(0) == 0] = 1
     scores = LabelScores.from_entries(np.full((2, 2, 2), 3, np.uint16), *np.array(entries).T)
     assert np.allclose([scores.probability(code).ravel() for code in range(5)], dense / dense.sum(0))
-    assert np.array_equal(scores.labels().ravel(), dense.argmax(0))
+    assert np.array_equal(scores.code_map().ravel(), dense.argmax(0))
 
 
 def test_radii():
@@ -58,12 +59,12 @@ def test_a_recipe_gives_its_command_line():
 
 
 def test_threads_honour_slurm_and_cgroups(monkeypatch):
-    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(workers, "cgroup_settings", lambda *_: ["max 100000", "550000 100000", "-1"])
+    monkeypatch.setattr(limits.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(limits, "cgroup_settings", lambda *_: ["max 100000", "550000 100000", "-1"])
     monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
-    assert workers.available_threads() == 6
+    assert limits.available_threads() == 6
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
-    assert workers.available_threads() == 4
+    assert limits.available_threads() == 4
 
 
 @step

@@ -1,6 +1,7 @@
 """The docs and the code's layout say what is so."""
 
 import ast
+import graphlib
 import re
 import runpy
 import sys
@@ -42,23 +43,37 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-def test_imports_point_down_the_table_of_layers():
-    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").split("## ")[0]
-    rows = [
-        re.findall(r"`(\w+)/?`", line.split("|")[2]) for line in table.splitlines() if line.startswith("|")
-    ]
+def imports():
+    """Pairs of an importing and an imported module of the package, each as the parts of its path."""
+    package = ROOT / "atlasfuse"
+    for file in package.rglob("*.py"):
+        own = file.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            names = [alias.name for alias in getattr(node, "names", []) if isinstance(alias, ast.alias)]
+            for name in [f"{node.module}.{n}" for n in names] if isinstance(node, ast.ImportFrom) else names:
+                root, *parts = name.split(".")
+                while parts and not any(
+                    package.joinpath(*parts).with_suffix(s).exists() for s in ("", ".py")
+                ):
+                    parts.pop()
+                if root == "atlasfuse" and parts and not own[0].startswith("__"):
+                    yield own, tuple(parts)
+
+
+def test_imports_point_down_the_table_of_folders():
+    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").split("| Folder |")[1].split("\n\n")[0]
+    rows = [re.findall(r"`(\w+)", line.split("|")[1]) for line in table.splitlines()[2:]]
     depth = {name: number for number, names in enumerate(rows) for name in names}
-    upward = []
-    for file in (ROOT / "atlasfuse").rglob("*.py"):
-        own = file.relative_to(ROOT / "atlasfuse").parts[0].removesuffix(".py")
-        modules = [
-            n.module for n in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(n, ast.ImportFrom)
-        ]
-        imported = {module.split(".")[1] for module in modules if module.startswith("atlasfuse.")}
-        upward += [
-            (file.name, name) for name in imported if not own.startswith("__") and depth[name] < depth[own]
-        ]
-    assert not upward
+    assert not [(own, other) for own, other in imports() if depth[other[0]] < depth[own[0]]]
+
+
+def test_no_folders_import_each_other():
+    graph = graphlib.TopologicalSorter()
+    for own, other in imports():
+        fork = next((n for n, (a, b) in enumerate(zip(own, other, strict=False), 1) if a != b), 0)
+        if fork and all(ROOT.joinpath("atlasfuse", *parts[:fork]).is_dir() for parts in (own, other)):
+            graph.add(own[:fork], other[:fork])
+    assert len(list(graph.static_order())) > 10  # a cycle raises
 
 
 def test_every_import_is_installed_for_users():

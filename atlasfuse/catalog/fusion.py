@@ -50,7 +50,7 @@ METHODS = [
     Stage(
         "auto",
         "calibrates itself on the atlases",
-        "atlasfuse.fusion.auto:auto",
+        "atlasfuse.learn.auto:auto",
         "optional",
         bytes_per_voxel=300,
         most_fixed_bytes=350e6,

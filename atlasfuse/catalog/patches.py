@@ -43,7 +43,7 @@ METHODS = [
     Stage(
         "nlm",
         "non-local means of patches",
-        "atlasfuse.refine.nlm:non_local_means",
+        "atlasfuse.fusion.patches.nlm:non_local_means",
         "all",
         {
             PATCH_RADIUS: None,
@@ -58,7 +58,7 @@ METHODS = [
     Stage(
         "rf",
         "random forests on patches",
-        "atlasfuse.refine.forest:random_forest",
+        "atlasfuse.fusion.patches.forest:random_forest",
         "all",
         {PATCH_RADIUS: None, TREES: 40, FEATURES: 0, CONTEXT: True, MARGIN: 0, SEED: 0},
         paper={TREES: 500, FEATURES: 12, CONTEXT: False, MARGIN: 4},

@@ -15,7 +15,7 @@ from atlasfuse.cli.options import (
 )
 from atlasfuse.cli.register import registration_options
 from atlasfuse.errors import UsageError
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 _FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "masks")
 _EXTRAS = {
@@ -82,24 +82,24 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
       atlasfuse batch --targets scans/ --atlases atlases/ -o labels/ --executor slurm --jobs 50
     """
     recipe = take_recipe(options)
-    from atlasfuse.jobs import batch as job
-    from atlasfuse.jobs.batch_executors import Executor, Local
-    from atlasfuse.jobs.batch_plan import Cohort, plan
-    from atlasfuse.jobs.batch_slurm import Slurm
+    from atlasfuse.jobs.batch import run as job
+    from atlasfuse.jobs.batch.executors import Executor, Local
+    from atlasfuse.jobs.batch.plan import Batch, plan
+    from atlasfuse.jobs.batch.slurm import Slurm
     from atlasfuse.jobs.fuse import InputPaths, OutputPaths
 
     resources = {name: value for name in Slurm.RESOURCES if (value := options.pop(name)) is not None}
     if resources and executor != "slurm":
         raise UsageError(f"--{next(iter(resources))} is for --executor slurm.")
     paths, outputs = take(InputPaths, options), take(OutputPaths, options)
-    cohort = Cohort(paths=paths, recipe=recipe, outputs=outputs, **options)
+    request = Batch(paths=paths, recipe=recipe, outputs=outputs, **options)
     runner: Executor = Local(workers.threads, jobs)
     if executor == "slurm":
         given = click.get_current_context().params["threads"]
         runner = Slurm(outputs.output / "slurm", jobs, **{"cpus": str(given or 2), **resources})
-    cases = plan(cohort, workers, save=not dry_run)
+    cases = plan(request, workers, save=not dry_run)
     if dry_run:
         click.echo(job.preview(cases), nl=False)
         job.raise_failures(cases)
     else:
-        job.run_batch(cases, cohort.summary, runner, workers)
+        job.run_batch(cases, request.summary, runner, workers)

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from atlasfuse.errors import AtlasfuseError, UsageError, log
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers say what is wrong with a file
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -4,7 +4,7 @@ import click
 
 from atlasfuse.cli.common import PATH, command
 from atlasfuse.cli.options import flatten_option, naming_options
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @command

@@ -6,7 +6,7 @@ import click
 from atlasfuse.cli.common import PATH, command
 from atlasfuse.cli.evaluate import scoring_options
 from atlasfuse.cli.options import setting_options, take
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @command
@@ -48,8 +48,8 @@ def crossval(
     Example:
       atlasfuse crossval --atlases atlases/ --methods mv,lwv+smooth,jlf -o comparison/
     """
-    from atlasfuse.jobs.crossval import cross_validate
-    from atlasfuse.jobs.evaluate import Scoring, check_complete
+    from atlasfuse.jobs.crossval.run import cross_validate
+    from atlasfuse.jobs.evaluate.run import Scoring, check_complete
     from atlasfuse.report.tables import summary_text
 
     scoring = take(Scoring, options)

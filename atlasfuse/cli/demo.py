@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from atlasfuse.cli.common import PATH, command
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @command

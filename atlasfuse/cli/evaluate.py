@@ -7,7 +7,7 @@ from atlasfuse.cli.common import PATH, combined, command
 from atlasfuse.cli.options import naming_options, take
 from atlasfuse.errors import log
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 scoring_options = combined(
     click.option(
@@ -68,7 +68,7 @@ def evaluate(
       atlasfuse evaluate labels.nii.gz truth.nii.gz
       atlasfuse evaluate jlf/ lwv/ truth/ --target images/ -o scores.csv -o report.html
     """
-    from atlasfuse.jobs.evaluate import Scoring, check_complete, evaluate_files
+    from atlasfuse.jobs.evaluate.run import Scoring, check_complete, evaluate_files
     from atlasfuse.report.tables import rows_table, summary_table, summary_text
 
     cohort = evaluate_files(results, truth, target, folders, take(Scoring, options), outputs, workers)

@@ -2,7 +2,7 @@ from typing import Any
 
 from atlasfuse.cli.common import command
 from atlasfuse.cli.options import input_options, output_options, recipe_options, roi_option, take, take_recipe
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @command

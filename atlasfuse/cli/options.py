@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import click
 
 from atlasfuse.catalog import DEFAULT_METHOD, METHODS, MRF_MODES, OPTIONS, REFINEMENTS, STAGES, Recipe
-from atlasfuse.catalog.base import Option, Radius, Stage
+from atlasfuse.catalog.base import Option, Stage
 from atlasfuse.cli.common import PATH, Decorator, combined
+from atlasfuse.core.radius import Radius
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from atlasfuse.cli.options import (
     take_recipe,
 )
 from atlasfuse.errors import UsageError
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 _FOR_ATLASES = "atlases", "atlas", "method", "mrf", "select", "roi"
 

@@ -5,7 +5,7 @@ import click
 
 from atlasfuse.cli.common import PATH, combined, command
 from atlasfuse.cli.options import atlas_options, take, target_option
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 registration_options = combined(
     click.option(
@@ -34,7 +34,7 @@ def register(workers: Workers, output: Path, **options: Any) -> None:
       atlasfuse register --target ct.nii.gz --atlases atlases/ -o registered/
     """
     from atlasfuse.jobs.fuse import InputPaths
-    from atlasfuse.jobs.register_files import register_files
+    from atlasfuse.jobs.register import register_files
 
     paths = take(InputPaths, options)
     register_files(paths, output, workers, **options)

@@ -3,7 +3,7 @@ from typing import Any
 from atlasfuse.cli.common import command
 from atlasfuse.cli.options import input_options, output_options, recipe_options, take, take_recipe
 from atlasfuse.cli.register import registration_options
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @command

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from atlasfuse.volume import Array
+from atlasfuse.core.volume import Array
 
 Point = tuple[float, ...]
 _CUBE = list(itertools.product((0, 1), repeat=3))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Array, Grid, Volume, union_box
 from atlasfuse.errors import UsageError
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE, METRICS
 from atlasfuse.evaluate.runs import NO_RUNS, count_components, paint, runs_box, structure_runs, voxel_count
 from atlasfuse.evaluate.surfaces import SurfaceMeter
-from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Array, Grid, Volume, union_box
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 @dataclass(frozen=True)

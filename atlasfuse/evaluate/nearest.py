@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.types import bool_3d, f64_1d, f64_2d, f64_3d, i32_2d, i64_1d
-from atlasfuse.volume import Array
+from atlasfuse.core.volume import Array
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import bool_3d, f64_1d, f64_2d, f64_3d, i32_2d, i64_1d
 
 _REACH = 8  # voxels: the furthest that a point looks round, in the direction where they lie closest
 _LEAF = 16  # points in a leaf of the tree

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from atlasfuse.volume import Array
+from atlasfuse.core.volume import Array
 
 
 def dice_per_label(result: Array, truth: Array) -> dict[int, float]:

@@ -5,10 +5,10 @@ Runs are an (R, 4) int64 array in scan order. Its columns are z, y, the first x 
 
 import numpy as np
 
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.types import i64_1d, i64_2d, u8_3d
-from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Array, Box, Grid, shift_box
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Array, Box, Grid, shift_box
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import i64_1d, i64_2d, u8_3d
 
 NO_RUNS = np.empty((0, 4), np.int64)
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.evaluate.elements import element_areas, element_lengths
 from atlasfuse.evaluate.nearest import NearestSearch
-from atlasfuse.jit import kernel
-from atlasfuse.jit.types import u8_3d
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import u8_3d
 
 DISTANCES = "hausdorff", "hd95", "modified_hausdorff", "assd"
 _ROUNDING = 1 + 1e-5  # two voxels of 1 mm are within 2 mm, however a header rounds the spacing

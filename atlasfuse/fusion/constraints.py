@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from atlasfuse.case import Case
-from atlasfuse.scores import LabelScores
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import LabelScores
 
 
 def constrain(scores: LabelScores, case: Case) -> LabelScores:

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.case import Case
-from atlasfuse.distance import signed_distances
+from atlasfuse.core.case import Case
+from atlasfuse.core.distance import signed_distances
+from atlasfuse.core.scores import CODE, LabelScores, group_by, merged, normalised
+from atlasfuse.core.volume import Array, Box, box_around, grow_box, shift_box, union_box
 from atlasfuse.fusion.weights import atlas_weights
-from atlasfuse.jit import kernel
-from atlasfuse.jit.types import i32_3d, u16_3d
-from atlasfuse.scores import CODE, LabelScores, group_by, merged, normalised
-from atlasfuse.volume import Array, Box, box_around, grow_box, shift_box, union_box
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import i32_3d, u16_3d
 
 
 def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:
@@ -51,7 +51,7 @@ class _Shapes:
         self.case, self.weights = case, weights
         self.points = np.stack(np.unravel_index(case.region.voxels, case.shape), 1).astype(np.int32)
         self.extents = case.shared(
-            "label extents", lambda: np.stack(case.workers.map(self._extents, case.labels))
+            "label extents", lambda: np.stack(case.workers.map(self._extents, case.codes))
         )
 
     def _extents(self, labels: Array) -> Array:
@@ -76,9 +76,7 @@ class _Shapes:
 
         def measure(entries: Array) -> None:
             code, points = int(codes[entries[0]]), self.points[rows[entries]]
-            distances = signed_distances(
-                case.labels, code, self._box_with(code, points), points, case.spacing
-            )
+            distances = signed_distances(case.codes, code, self._box_with(code, points), points, case.spacing)
             lacking = self.extents[:, code, 1, 0] == 0
             if lacking.any():
                 distances[lacking] = np.maximum(distances[~lacking].max(0), min(case.spacing))
@@ -102,7 +100,7 @@ class _Shapes:
                 return close
             box = self._box_with(code, points[close])
             union = np.zeros([side.stop - side.start for side in box], bool)
-            for labels in case.labels:
+            for labels in case.codes:
                 union |= labels[box] == code
             origin = np.array([side.start for side in box], np.int32)
             whole = shift_box(box, (-origin).tolist())

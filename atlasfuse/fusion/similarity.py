@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.types import Triple, f64_1d, f64_2d, i16_3d, i64_1d, u8_3d
-from atlasfuse.volume import Array
+from atlasfuse.core.volume import Array
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import Triple, f64_1d, f64_2d, i16_3d, i64_1d, u8_3d
 
 _GLOBAL_BINS, _LOCAL_BINS = 32, 8
 _PRODUCT, _SQUARED_DIFFERENCE, _VALUE, _ONE = range(4)

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from atlasfuse.case import Case
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import ABSTAIN, LabelScores
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.voting import vote
-from atlasfuse.jit import kernel
-from atlasfuse.jit.types import f32_1d, f32_2d, f64_2d, i32_2d, i64_1d, u16_1d, u16_2d
-from atlasfuse.scores import ABSTAIN, LabelScores
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f64_2d, i32_2d, i64_1d, u16_1d, u16_2d
 
 _PIECES = 8  # whose sums are added in order, so that the thread count changes nothing
 _TOLERANCE = 1e-4  # on the mean change of a confusion, weighted by how often it occurs

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.case import Case
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.weights import atlas_weights
-from atlasfuse.jit import summing_kernel
-from atlasfuse.jit.types import f32_1d, f32_2d, i64_1d, u16_1d, u16_2d
-from atlasfuse.scores import LabelScores
-from atlasfuse.volume import Array
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.jit import summing_kernel
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, i64_1d, u16_1d, u16_2d
+from atlasfuse.runtime.workers import Workers
 
 
 def vote(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.case import Case
-from atlasfuse.catalog.base import Radius
 from atlasfuse.catalog.fusion import DEFAULT_GAINS, DEFAULT_WINDOW
+from atlasfuse.core.case import Case
+from atlasfuse.core.radius import Radius
+from atlasfuse.core.scores import ABSTAIN
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.similarity import global_similarity, local_similarity
-from atlasfuse.scores import ABSTAIN
-from atlasfuse.volume import Array
 
 _FLOOR = 1e-6  # added to correlation and information, so that weights are equal where nothing matches
 _TINY = np.finfo(np.float32).tiny

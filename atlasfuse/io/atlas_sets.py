@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.paths import entries, extension, is_dicom, stem
 from atlasfuse.io.segmentations import labelled_extent, open_segmentation
 from atlasfuse.io.tables import Row, read_table
 from atlasfuse.io.volumes import open_image
-from atlasfuse.structures import Atlas
 
 _FOLDERS = {"images": ("images", "imagestr"), "labels": ("labels", "labelstr"), "coverage": ("coverage",)}
 _COLUMNS = {

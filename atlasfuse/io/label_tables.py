@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from atlasfuse.core.naming import name_key
+from atlasfuse.core.structures import Structure
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.labels import MAX_LABEL
 from atlasfuse.io.tables import Row, read_table, read_text
-from atlasfuse.naming import name_key
-from atlasfuse.structures import Structure
 
 _COLOR = r"(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)"
 _LINES = (

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from atlasfuse.core.layers import label_type
+from atlasfuse.core.volume import Array, Volume
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.header import Header
-from atlasfuse.layers import label_type
-from atlasfuse.volume import Array, Volume
+from atlasfuse.io.formats.header import Header
 
 MAX_LABEL = (1 << 32) - 1
 _SWAPPED = "If it is an image, take it from among the labels"

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.layers import label_map, label_type
+from atlasfuse.core.naming import described, from_names, name_key, numbered
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Grid, Source, Volume, union_box
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io import slicer
-from atlasfuse.io.header import Header, make_grid
+from atlasfuse.io.formats import slicer
+from atlasfuse.io.formats.header import Header, make_grid
 from atlasfuse.io.labels import read_labels, read_mask
 from atlasfuse.io.outputs import atomic_folder, check_folder, write_chunks
 from atlasfuse.io.paths import entries, extension, is_dicom, stem, volume_files
 from atlasfuse.io.volumes import check_single, check_volume_output, open_header, write_volume
-from atlasfuse.layers import label_map, label_type
-from atlasfuse.naming import described, from_names, name_key, numbered
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Grid, Source, Volume, union_box
 
 # What a file's name cannot hold is written as in a URL. The percent sign of "Isodose 95%" is left alone.
 _ESCAPE = re.compile(r"%([01][0-9A-F]|2[25AEF]|3[ACEF]|5C|7C)")
@@ -39,7 +39,7 @@ def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Se
             f"{path} holds no masks and no RTSTRUCT. Give a label file, or a folder of either."
         )
     if path.is_dir() or is_dicom(path):
-        from atlasfuse.io.rtstruct import open_rtstruct
+        from atlasfuse.io.dicom.rtstruct import open_rtstruct
 
         return open_rtstruct(path, reference)
     header = open_header(path)
@@ -58,7 +58,7 @@ def names_structures(path: Path, *, scans_first: bool) -> bool:
     if path.is_dir() and volume_files(path):
         return not any(map(is_dicom, entries(path)))
     if path.is_dir() or is_dicom(path):
-        from atlasfuse.io.dicom import is_scan, read_datasets
+        from atlasfuse.io.dicom.series import is_scan, read_datasets
 
         datasets = read_datasets(path).values()
         found = any(dataset.Modality == "RTSTRUCT" for dataset in datasets)
@@ -139,7 +139,7 @@ def check_overlap(path: Path, pair: tuple[int, int], structures: Mapping[int, St
 def check_segmentation_output(path: Path, *, reference: Path | None = None) -> None:
     """Refuse an output whose format is unknown, or impossible without a DICOM series as `reference`."""
     if extension(path) == ".dcm":
-        from atlasfuse.io.rtstruct_writer import referenced_series
+        from atlasfuse.io.dicom.rtstruct_writer import referenced_series
 
         referenced_series(path, reference)
     elif is_mask_folder(path):
@@ -152,7 +152,7 @@ def write_segmentation(path: Path, segmentation: Segmentation, *, reference: Pat
     """Write atomically. In a single label map, the smaller of two overlapping structures wins."""
     grid = segmentation.grid
     if extension(path) == ".dcm":
-        from atlasfuse.io.rtstruct_writer import write_rtstruct
+        from atlasfuse.io.dicom.rtstruct_writer import write_rtstruct
 
         write_rtstruct(path, segmentation, reference)
     elif extension(path) == ".seg.nrrd":

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.io.outputs import atomic
-from atlasfuse.volume import Array
 
 
 def remembered(

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.volume import Source, Volume
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io import gipl, metaimage, mgh, nifti, teem
-from atlasfuse.io.header import Header
+from atlasfuse.io.formats import gipl, metaimage, mgh, nifti, nrrd
+from atlasfuse.io.formats.header import Header
+from atlasfuse.io.formats.streams import compressed, damaged
 from atlasfuse.io.outputs import write_chunks
 from atlasfuse.io.paths import check_file, entries, extension, is_dicom, stem
-from atlasfuse.io.streams import compressed, damaged
-from atlasfuse.volume import Source, Volume
 
 __all__ = ["check_volume_output", "open_header", "open_image", "open_stack", "stem", "write_volume"]
 
 _READERS: dict[str, Callable[[Path], Header]] = {
     **dict.fromkeys((".nii.gz", ".nii", ".hdr"), nifti.read_header),
-    **dict.fromkeys((".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr"), teem.read_header),
+    **dict.fromkeys((".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr"), nrrd.read_header),
     **dict.fromkeys((".mha", ".mhd"), metaimage.read_header),
     **dict.fromkeys((".mgz", ".mgh.gz", ".mgh"), mgh.read_header),
     **dict.fromkeys((".gipl.gz", ".gipl"), gipl.read_header),
@@ -26,7 +26,7 @@ _READERS: dict[str, Callable[[Path], Header]] = {
 _WRITERS: dict[str, Callable[[Volume], Iterable[bytes]]] = {
     ".nii.gz": lambda volume: compressed(nifti.encode(volume), "gzip"),
     ".nii": nifti.encode,
-    ".nrrd": teem.encode,
+    ".nrrd": nrrd.encode,
     ".mha": metaimage.encode,
     ".mgz": lambda volume: compressed(mgh.encode(volume), "gzip"),
     ".mgh": mgh.encode,
@@ -65,7 +65,7 @@ def open_image(path: Path, *, exact: bool = False) -> Source[Volume]:
             f"{path} is a folder with no DICOM files directly in it. Give an image file or series."
         )
     if path.is_dir() or is_dicom(path):
-        from atlasfuse.io.dicom import open_series
+        from atlasfuse.io.dicom.series import open_series
 
         return open_series(path).source()
     header = open_header(path)

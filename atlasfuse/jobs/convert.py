@@ -5,6 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.layers import label_map, overlaps
+from atlasfuse.core.naming import described, unify
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import check_outputs
@@ -17,10 +21,6 @@ from atlasfuse.io.segmentations import (
     write_segmentation,
 )
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.layers import label_map, overlaps
-from atlasfuse.naming import described, unify
-from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Grid, Volume
 
 
 def convert_file(

@@ -10,11 +10,11 @@ from atlasfuse.errors import log
 from atlasfuse.io.outputs import atomic_folder, check_outputs
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
-from atlasfuse.jobs.evaluate import Scoring, evaluate_files
+from atlasfuse.jobs.evaluate.run import Scoring, evaluate_files
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
-from atlasfuse.phantom import phantom, phantom_grid, phantom_structures
+from atlasfuse.jobs.phantom import phantom, phantom_grid, phantom_structures
 from atlasfuse.report.tables import rows_table
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 def run_demo(folder: Path, workers: Workers) -> str:

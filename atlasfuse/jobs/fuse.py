@@ -11,8 +11,11 @@ from typing import Any
 
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.layers import overlaps
+from atlasfuse.core.naming import unify
+from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import UsageError, collected_warnings, log
-from atlasfuse.inputs import Inputs
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
@@ -25,12 +28,9 @@ from atlasfuse.io.segmentations import (
 )
 from atlasfuse.io.store import remembered
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
-from atlasfuse.layers import overlaps
-from atlasfuse.naming import unify
-from atlasfuse.pipeline import Result, run
-from atlasfuse.prepare import prepare
-from atlasfuse.structures import Atlas
-from atlasfuse.workers import Workers
+from atlasfuse.pipeline.prepare import prepare
+from atlasfuse.pipeline.run import Result, run
+from atlasfuse.runtime.workers import Workers
 
 PROVENANCE_FORMAT = 1
 
@@ -138,7 +138,7 @@ def fuse_files(
         roi = open_image(Path(paths.roi)) if paths.roi and paths.roi.lower() != "bone" else None
         outputs.check(paths, inputs, recipe, roi.files if roi else ())
         if paths.roi:
-            from atlasfuse.refine.locate import for_shifted_atlases, shifted_atlases
+            from atlasfuse.register.locate import for_shifted_atlases, shifted_atlases
 
             recipe, align = for_shifted_atlases(recipe), lambda given: shifted_atlases(given, roi, workers)
         if align and not outputs.flatten and not holds_overlap(outputs.output):

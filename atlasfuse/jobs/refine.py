@@ -8,20 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.core.volume import Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, GridError, UsageError, collected_warnings
-from atlasfuse.inputs import Inputs
 from atlasfuse.io.labels import NotLabelsError
 from atlasfuse.io.paths import entries, is_dicom, stem, volume_files
 from atlasfuse.io.segmentations import check_overlap, names_structures, open_segmentation
 from atlasfuse.io.volumes import open_image, open_stack
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths, describe, save
-from atlasfuse.pipeline import Result, score_case
-from atlasfuse.prepare import Prepared, prepare, prepare_proposed
+from atlasfuse.pipeline.prepare import Prepared, prepare, prepare_proposed
+from atlasfuse.pipeline.run import Result, score_case
 from atlasfuse.refine.probabilities import looks_scaled, read_proposal
-from atlasfuse.scores import LabelScores
-from atlasfuse.structures import Atlas, Segmentation
-from atlasfuse.volume import Source, Volume, in_memory
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 _OUR_FILE, _OUR_LAYER = re.compile(r"label_(\d+)", re.IGNORECASE), re.compile(r"layer_\d+")
 

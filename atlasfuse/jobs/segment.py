@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.catalog import Recipe
-from atlasfuse.inputs import Inputs
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
-from atlasfuse.jobs.register import describe, register, warped
-from atlasfuse.jobs.register_cache import cache_folder
-from atlasfuse.workers import Workers
+from atlasfuse.pipeline.align import describe, register, warped
+from atlasfuse.pipeline.transform_cache import cache_folder
+from atlasfuse.runtime.workers import Workers
 
 
 def segment_files(

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atlasfuse.intensity import STEPS_PER_HU
+from atlasfuse.core.intensity import STEPS_PER_HU
+from atlasfuse.core.masks import dilated, voxels_in
+from atlasfuse.core.volume import Array
 from atlasfuse.refine.half_discs import MAX_WEIGHT, add_gradients
-from atlasfuse.refine.masks import dilated, voxels_in
 from atlasfuse.refine.textons import TEXTONS, textons
-from atlasfuse.volume import Array
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 INTENSITY_RADII = 1, 2, 3  # in units of the contour scale
 TEXTURE_RADII = 2, 3

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from atlasfuse.case import Case
-from atlasfuse.jit.simd import LANES
-from atlasfuse.refine.kernel import Kernel
-from atlasfuse.refine.masks import LabelMap, from_label_maps, label_maps
+from atlasfuse.core.case import Case
+from atlasfuse.core.masks import LabelMap, from_label_maps, label_maps
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array
+from atlasfuse.refine.covariance import Covariance
 from atlasfuse.refine.prior import Prior
-from atlasfuse.scores import LabelScores
-from atlasfuse.volume import Array
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.jit.simd import LANES
+from atlasfuse.runtime.workers import Workers
 
 TOLERANCE = 0.01  # of the residual at any voxel; smaller means are dropped too
 MAX_ITERATIONS = 1000
@@ -36,20 +36,20 @@ def gaussian_process(
     maps = {"uncertainty": np.zeros(case.shape, np.float32)} if "uncertainty" in case.wanted else {}
     if not prior.region.any():
         return prior.described(scores, **maps)
-    kernel = prior.kernel()
+    covariance = prior.covariance()
 
     def regress(label: LabelMap) -> LabelMap:
         # Far from where a label was proposed, both its map and its posterior mean are 0.
-        strips, observed = kernel.around(*label[1:], prior.radius)
-        mean = posterior_mean(kernel.products(strips)[1], observed, noise_variance)
+        strips, observed = covariance.around(*label[1:], prior.radius)
+        mean = posterior_mean(covariance.products(strips)[1], observed, noise_variance)
         kept = mean > TOLERANCE
-        return label[0], kernel.voxels(strips)[kept], mean[kept]
+        return label[0], covariance.voxels(strips)[kept], mean[kept]
 
     largest_first = sorted(label_maps(scores, prior.region), key=lambda label: -label[1].size)
     means = case.workers.map(regress, largest_first, "Refining")
-    refined = from_label_maps(scores.labels(), means, balance)
+    refined = from_label_maps(scores.code_map(), means, balance)
     if maps:
-        maps["uncertainty"] = posterior_variance(kernel, noise_variance, case.workers)
+        maps["uncertainty"] = posterior_variance(covariance, noise_variance, case.workers)
     return prior.described(refined, **maps)
 
 
@@ -74,48 +74,50 @@ def posterior_mean(
     return mean
 
 
-def posterior_variance(kernel: Kernel, noise: float, workers: Workers, probes: int | None = None) -> Array:
+def posterior_variance(
+    covariance: Covariance, noise: float, workers: Workers, probes: int | None = None
+) -> Array:
     """(Z, Y, X) the diagonal of eq. 4, which is that of noise K (K + noise I)^-1; 0 outside the region.
 
     Each probe holds random signs on one coarse lattice of voxels, so a voxel's estimate is disturbed only by
     covariances a lattice step away. With as many probes as voxels it is exact.
     """
-    strips, inside = np.arange(len(kernel.strips)), kernel.scales > 0
-    voxels = kernel.voxels(strips)[inside]
-    probes = probes or int(np.clip(_PROBE_BUDGET / (kernel.weights.size / LANES), *PROBES))
-    places = np.array(np.unravel_index(voxels, kernel.shape))
-    periods = _lattice(kernel.offsets.max(0), np.ptp(places, axis=1) + 1, probes)
+    strips, inside = np.arange(len(covariance.strips)), covariance.scales > 0
+    voxels = covariance.voxels(strips)[inside]
+    probes = probes or int(np.clip(_PROBE_BUDGET / (covariance.weights.size / LANES), *PROBES))
+    places = np.array(np.unravel_index(voxels, covariance.shape))
+    periods = _lattice(covariance.offsets.max(0), np.ptp(places, axis=1) + 1, probes)
     lattices = np.full(inside.shape, -1)
     lattices[inside] = np.ravel_multi_index(tuple(places % periods[:, None]), tuple(periods))
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), inside.shape)
     found = np.zeros(inside.shape, np.float32)
 
     def probe(first: int, stop: int) -> None:
-        times_k = kernel.products(strips)[1]
+        times_k = covariance.products(strips)[1]
         for lattice in range(first, stop):
             own = lattices == lattice
             found[own] = (posterior_mean(times_k, signs * own, noise, TOLERANCE / 10) * signs)[own]
 
     workers.spans(probe, int(periods.prod()), 8, "Estimating the variance")
-    variance = np.zeros(kernel.shape, np.float32)
+    variance = np.zeros(covariance.shape, np.float32)
     variance.ravel()[voxels] = np.clip(noise * found[inside], 0, 1)
     return variance
 
 
-def draw_samples(kernel: Kernel, count: int, seed: int) -> Array:
+def draw_samples(covariance: Covariance, count: int, seed: int) -> Array:
     """(count, Z, Y, X) samples of GP(0, K): B times white noise."""
-    strips, inside = np.arange(len(kernel.strips)), kernel.scales > 0
-    times_b, random = kernel.products(strips)[0], np.random.default_rng(seed)
-    samples = np.zeros((count, math.prod(kernel.shape)), np.float32)
+    strips, inside = np.arange(len(covariance.strips)), covariance.scales > 0
+    times_b, random = covariance.products(strips)[0], np.random.default_rng(seed)
+    samples = np.zeros((count, math.prod(covariance.shape)), np.float32)
     for sample in samples:
-        sample[kernel.voxels(strips)[inside]] = times_b(random.standard_normal(inside.shape, np.float32))[
+        sample[covariance.voxels(strips)[inside]] = times_b(random.standard_normal(inside.shape, np.float32))[
             inside
         ]
-    return samples.reshape(count, *kernel.shape)
+    return samples.reshape(count, *covariance.shape)
 
 
 def _lattice(radius: Array, extent: Array, probes: int) -> Array:
-    """The longest steps, in proportion to the kernel's radius, that make at most this many lattices."""
+    """The longest steps, in proportion to the covariance's radius, that make at most this many lattices."""
     periods = np.ones(3, np.int64)
     while True:
         growing = [a for a in range(3) if radius[a] and periods[a] < extent[a]]

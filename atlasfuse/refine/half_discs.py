@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from atlasfuse.jit import step, summing_kernel
-from atlasfuse.jit.types import bool_2d, f32_1d, f32_3d, i16_1d, i16_2d, i64_1d, i64_2d, u8_2d
-from atlasfuse.volume import Array, bounding_box
-from atlasfuse.workers import Workers
+from atlasfuse.core.volume import Array, bounding_box
+from atlasfuse.runtime.jit import step, summing_kernel
+from atlasfuse.runtime.jit.types import bool_2d, f32_1d, f32_3d, i16_1d, i16_2d, i64_1d, i64_2d, u8_2d
+from atlasfuse.runtime.workers import Workers
 
 MAX_RADIUS = 12  # pixels; with `MAX_WEIGHT` it keeps a half-disc's counts within int16
 MAX_WEIGHT = 100

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from atlasfuse.case import Case
+from atlasfuse.core.case import Case
+from atlasfuse.core.masks import dilated, undecided
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array
 from atlasfuse.refine.contours import contour_map, strongest_face
-from atlasfuse.refine.kernel import Kernel, neighborhood
-from atlasfuse.refine.masks import dilated, undecided
-from atlasfuse.scores import LabelScores
-from atlasfuse.volume import Array
+from atlasfuse.refine.covariance import Covariance, neighborhood
 
 REACH = 2.5  # in contour scales
 
@@ -20,7 +20,7 @@ REACH = 2.5  # in contour scales
 def contour_scale(shape: Sequence[int], spacing: Sequence[float]) -> float:
     """1 mm, kept between 1 and 1.25 mean voxel edges.
 
-    No contour is finer than the voxels, and the kernel's size grows with the cube of its reach in voxels.
+    No contour is finer than the voxels, and the covariance's size grows with the cube of its reach in voxels.
     """
     edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1]
     mean = math.prod(edges) ** (1 / max(len(edges), 1))
@@ -91,8 +91,8 @@ class Prior:
             workers=self.case.workers,
         )
 
-    def kernel(self) -> Kernel:
-        return Kernel.build(
+    def covariance(self) -> Covariance:
+        return Covariance.build(
             self.contours, self.region, self.coupled_spacing, self.rho, self.reach, self.case.workers
         )
 

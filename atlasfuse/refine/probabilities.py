@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
+from atlasfuse.core.masks import LabelMap, corner_of, from_label_maps, places_in
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
+from atlasfuse.core.volume import Array, Grid, Source, Volume, bounding_box, box_around
 from atlasfuse.errors import AtlasfuseError, log
-from atlasfuse.refine.masks import LabelMap, corner_of, from_label_maps, places_in
-from atlasfuse.scores import ABSTAIN, CODE, LabelScores
-from atlasfuse.volume import Array, Grid, Source, Volume, bounding_box, box_around
 
 FLOOR = 1e-3  # smaller probabilities are dropped
 _ROUNDING = 0.02  # how far stored probabilities may miss their sum
@@ -29,7 +29,7 @@ class Proposal:
     def winners(self) -> Volume:
         """The most probable label values, in the box of all that is not surely background."""
         grid = self.grid.crop(box_around(np.array(np.unravel_index(self.maps[0][1], self.grid.shape))))
-        return Volume(self.values.astype(np.uint32)[self.scores(grid).labels()], grid)
+        return Volume(self.values.astype(np.uint32)[self.scores(grid).code_map()], grid)
 
     def scores(self, grid: Grid) -> LabelScores:
         """On a box of the grid that holds all of the maps."""

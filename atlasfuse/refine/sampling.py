@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.case import Case
 from atlasfuse.catalog import Recipe
-from atlasfuse.intensity import sample_points, standardise
+from atlasfuse.core.case import Case
+from atlasfuse.core.intensity import sample_points, standardise
+from atlasfuse.core.scores import CODE
+from atlasfuse.core.volume import Volume
 from atlasfuse.refine.gp import draw_samples
 from atlasfuse.refine.prior import Prior
-from atlasfuse.scores import CODE
-from atlasfuse.volume import Volume
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 
 def sample_prior(
@@ -25,8 +25,8 @@ def sample_prior(
 ) -> list[Volume]:
     """Samples of GP(0, K) on the image's grid: each has unit variance, and is smooth between contours.
 
-    `options` are those of `gp`: rho, reach, contour_scale and across_slices. The kernel takes a byte for each
-    voxel and neighbour, so crop a large image first.
+    `options` are those of `gp`: rho, reach, contour_scale and across_slices. The covariance takes a byte for
+    each voxel and neighbour, so crop a large image first.
     """
     recipe = Recipe(None, refine="gp", preset=preset, options=options)
     settings, grid = recipe.settings(recipe.stages[0]), image.grid.canonical()
@@ -37,5 +37,5 @@ def sample_prior(
     prior = Prior(
         case, None, *(settings[name] for name in ("rho", "reach", "contour_scale", "across_slices"))
     )
-    samples = draw_samples(prior.kernel(), count, seed)
+    samples = draw_samples(prior.covariance(), count, seed)
     return [Volume(sample.reshape(grid.shape), grid).on(image.grid) for sample in samples]

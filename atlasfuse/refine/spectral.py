@@ -6,12 +6,12 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import eigsh
 
-from atlasfuse.case import Case
-from atlasfuse.refine.kernel import Kernel
-from atlasfuse.refine.masks import from_label_maps, label_maps
+from atlasfuse.core.case import Case
+from atlasfuse.core.masks import from_label_maps, label_maps
+from atlasfuse.core.scores import LabelScores, group_by
+from atlasfuse.core.volume import Array
+from atlasfuse.refine.covariance import Covariance
 from atlasfuse.refine.prior import Prior
-from atlasfuse.scores import LabelScores, group_by
-from atlasfuse.volume import Array
 
 EIGENVECTORS = 16
 REGION_SIZE = 2  # in contour scales
@@ -34,11 +34,11 @@ def spectral_vote(
     if not prior.region.any():
         return prior.described(scores)
     pixels = (region_size or REGION_SIZE * prior.scale) ** 2 / (prior.spacing[1] * prior.spacing[2])
-    contours, kernel = prior.contours, prior.kernel()
+    contours, covariance = prior.contours, prior.covariance()
 
     def partition(z: int) -> Array:
         inside = prior.region[z]
-        embedding = spectral_embedding(slice_affinities(kernel, z, inside))
+        embedding = spectral_embedding(slice_affinities(covariance, z, inside))
         return grow_regions(inside, embedding, contours[1:, z], pixels)
 
     slices = case.workers.map(partition, np.flatnonzero(prior.region.any((1, 2))).tolist(), "Finding regions")
@@ -51,18 +51,18 @@ def spectral_vote(
         voters, groups = np.unique(regions[np.searchsorted(voxels, where)], return_inverse=True)
         means = (np.bincount(groups, values) / sizes[voters]).astype(np.float32)
         maps.append((code, members[voters].indices.astype(np.int64), np.repeat(means, sizes[voters])))
-    return prior.described(from_label_maps(scores.labels(), maps))
+    return prior.described(from_label_maps(scores.code_map(), maps))
 
 
-def slice_affinities(kernel: Kernel, z: int, inside: Array) -> sparse.csr_array:
+def slice_affinities(covariance: Covariance, z: int, inside: Array) -> sparse.csr_array:
     """W among the pixels of the region in one slice, in C order."""
-    first, stop = np.searchsorted(kernel.strips[:, 0], [z, z + 1])
-    used = kernel.scales[first:stop] > 0
-    weights = kernel.weights[first:stop].swapaxes(1, 2)[used]
+    first, stop = np.searchsorted(covariance.strips[:, 0], [z, z + 1])
+    used = covariance.scales[first:stop] > 0
+    weights = covariance.weights[first:stop].swapaxes(1, 2)[used]
     rows, neighbors = np.nonzero(weights)
     numbers = np.cumsum(inside) - 1
     columns = numbers[
-        np.flatnonzero(inside)[rows] + (kernel.offsets[:, 1:] @ [inside.shape[1], 1])[neighbors]
+        np.flatnonzero(inside)[rows] + (covariance.offsets[:, 1:] @ [inside.shape[1], 1])[neighbors]
     ]
     return sparse.csr_array((weights[rows, neighbors].astype(float), (rows, columns)), (len(weights),) * 2)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from atlasfuse.volume import Array
-from atlasfuse.workers import Workers
+from atlasfuse.core.volume import Array
+from atlasfuse.runtime.workers import Workers
 
 TEXTONS = 64
 FILTER_MM = 1.0  # the standard deviation along a filter; half of it across

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box
 from atlasfuse.register.scan import read_values
 from atlasfuse.register.transform import Transform, scaling, whole
-from atlasfuse.structures import Atlas, Segmentation
-from atlasfuse.volume import Array, Grid, Source, Volume, clip_box
 
 
 def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:

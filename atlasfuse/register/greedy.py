@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.volume import Array
 
 
 class RegistrationFailed(Exception):

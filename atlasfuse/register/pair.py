@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasfuse.core.volume import Array, Box, clip_box
 from atlasfuse.register.greedy import Greedy, RegistrationFailed
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.search import best_shift, centred, header_start, turned
 from atlasfuse.register.transform import Transform, mapped_box, scaling
 from atlasfuse.register.zone import REACH_MM, Zone
-from atlasfuse.volume import Array, Box, clip_box
 
 CONTEXT_MM = 40.0  # around the structures, for the search and the rigid step
 COARSE_VOXELS, AFFINE_VOXELS, DEFORMABLE_VOXELS = 16_000, 32_000, 2_000_000

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from atlasfuse.intensity import AIR, is_hounsfield
+from atlasfuse.core.intensity import AIR, is_hounsfield
+from atlasfuse.core.volume import Array, Box, Grid, Source, Volume, grow_box
 from atlasfuse.register.transform import Transform, scaling, whole
-from atlasfuse.volume import Array, Box, Grid, Source, Volume, grow_box
 
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.65, 1)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from atlasfuse.core.volume import Array, Box
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import mapped_box, scaling, whole
-from atlasfuse.volume import Array, Box
 
 _TEMPLATE_VOXELS, _TARGET_VOXELS = 8_000, 200_000
 _LEAST_OVERLAP = 0.4  # of the most that any shift gives

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.types import f32_1d, f32_3d, f32_4d, f64_2d, i64_1d
-from atlasfuse.volume import Array, Box
+from atlasfuse.core.volume import Array, Box
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import f32_1d, f32_3d, f32_4d, f64_2d, i64_1d
 
 i64_3d = Annotated[Array, np.int64, 3]
 

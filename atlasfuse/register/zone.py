@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
+from atlasfuse.core.volume import Array, Box, Volume, bounding_box, union_box
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, whole
-from atlasfuse.volume import Array, Box, Volume, bounding_box, union_box
 
 REACH_MM = 20.0  # at most; less around small structures
 _VOXELS = 30_000

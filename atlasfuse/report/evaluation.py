@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.evaluate.cohort import COMPARED, Cohort, Row, Spread
 from atlasfuse.evaluate.columns import METRICS
 from atlasfuse.report import tables
@@ -21,7 +22,6 @@ from atlasfuse.report.page import (
 )
 from atlasfuse.report.pictures import Contour, three_planes
 from atlasfuse.report.plots import box_plot
-from atlasfuse.volume import Array, Grid, Volume
 
 _RESULT_COLOR, _TRUTH_COLOR = "#ffc400", "#00a2f0"  # apart for colour-blind readers too
 _MOST_PLOTS, _WORST_CASES, _LONG_TABLE, _MOST_ROWS = 8, 10, 25, 5000

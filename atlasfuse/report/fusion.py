@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Volume
 from atlasfuse.evaluate.runs import structure_runs
-from atlasfuse.io.slicer import default_color
+from atlasfuse.io.formats.slicer import default_color
 from atlasfuse.report.page import Html, bullets, cards, figure, folded, key, note, page, section, table, tag
 from atlasfuse.report.pictures import MOST_PICTURES, Contour, three_planes
-from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Volume
 
 _MISFIT = (
     "Do not use this result. The target may show another part of the body, or the registration may have "

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.volume import Array, Box, Grid, Volume, union_box
 from atlasfuse.evaluate.runs import paint, runs_box
 from atlasfuse.report.page import Html, tag
-from atlasfuse.volume import Array, Box, Grid, Volume, union_box
 
 # For the plane across each canonical axis: its name, and the marks at the left, right, top and bottom.
 _PLANES = ("axial", "RLAP"), ("coronal", "RLSI"), ("sagittal", "APSI")

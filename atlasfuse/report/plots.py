@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.report.page import Html, tag
-from atlasfuse.volume import Array
 
 _WIDTH, _ROW, _TOP = 500, 20, 24
 _LONGEST_NAME, _MOST_DOTS = 30, 40

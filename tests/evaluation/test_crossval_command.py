@@ -9,8 +9,8 @@ import pytest
 from evaluation_files import blocks, cli, rows_of, save
 
 from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
-from atlasfuse.jobs import crossval as job
-from atlasfuse.phantom import phantom, phantom_grid
+from atlasfuse.jobs.crossval import run as job
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 SHIFTS = 0, 1, 1, 2, 5
 

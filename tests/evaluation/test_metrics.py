@@ -9,14 +9,14 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import UsageError
 from atlasfuse.evaluate.metrics import measure, measure_arrays
 from atlasfuse.evaluate.nearest import NearestSearch
 from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.evaluate.runs import count_components, paint, runs_per_label
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Grid, Volume
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 seeds = st.integers(0, 10**6)
 

@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.evaluate.runs import structure_runs
 from atlasfuse.report.fusion import fusion_report
 from atlasfuse.report.pictures import Contour, three_planes
 from atlasfuse.report.plots import box_plot
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Grid, Volume
 
 RAS = Grid((60, 30, 20), np.diag([1.0, 2, 3, 1]))
 

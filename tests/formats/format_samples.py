@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from scipy.spatial.transform import Rotation
 
 from atlasfuse.cli import main
+from atlasfuse.core.layers import label_map
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.layers import label_map
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Grid, Volume
 
 LPS = np.diag([-1.0, -1, 1, 1])
 UPRIGHT = np.array([[-0.75, 0, 0, 11], [0, -1.25, 0, -20.5], [0, 0, 2.5, 30], [0, 0, 0, 1]])

@@ -30,10 +30,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_equal
 from scipy import ndimage
 
-from atlasfuse.io.contours import fill, trace
+from atlasfuse.core.volume import Grid
+from atlasfuse.io.dicom.contours import fill, trace
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image
-from atlasfuse.volume import Grid
 
 pydicom = pytest.importorskip("pydicom")
 

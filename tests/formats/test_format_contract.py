@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.structures import Segmentation
-from atlasfuse.volume import Grid, Volume
 
 WRITTEN = ["a.nii", "a.nii.gz", "a.nrrd", "a.mha", "a.mgz", "a.mgh"]
 READ = [*WRITTEN, "a.hdr", "a.nhdr", "a.mhd", "packed.nrrd", "packed.nhdr", "packed.mha", "packed.mhd"]

@@ -14,10 +14,10 @@ import SimpleITK as sitk
 from format_samples import LPS, SHAPE, UPRIGHT, blocks, load, load_by_itk, ramp, refused, save
 from scipy import ndimage
 
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import collected_warnings
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image, open_stack, write_volume
-from atlasfuse.volume import Grid, Volume
 
 NRRD = {
     "type": "short",

@@ -23,10 +23,10 @@ from format_samples import (
 )
 from numpy.testing import assert_equal
 
+from atlasfuse.core.layers import label_map
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image
-from atlasfuse.layers import label_map
-from atlasfuse.phantom import phantom, phantom_grid
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 GRID = phantom_grid((40, 44, 20))
 BODY, LEFT, RIGHT = box((1, 11), (1, 9), (1, 6)), box((2, 4), (2, 5), (2, 4)), box((7, 9), (2, 6), (2, 4))

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_equal
 
+from atlasfuse.core.layers import Group, label_map, overlaps, plan_groups, relabel
+from atlasfuse.core.naming import name_key, unify
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.segmentations import holds_overlap, open_segmentation, write_segmentation
-from atlasfuse.layers import Layer, label_map, overlaps, plan_layers, relabel
-from atlasfuse.naming import name_key, unify
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Grid, Volume
 
 BODY, LEFT, RIGHT = box((1, 11), (1, 9), (1, 6)), box((2, 4), (2, 5), (2, 4)), box((7, 9), (2, 6), (2, 4))
 NOTHING = np.zeros(SHAPE, bool)
@@ -154,7 +154,7 @@ def test_label_maps_join_named_structures_through_a_table():
         unify(mixed)
     unified = unify(mixed, {5: Structure("L"), 6: Structure("Body")})
     assert_equal(masks_of(unified[1]), {"L": RIGHT, "Body": BODY})
-    assert plan_layers(unified) == [Layer((5,), (0, 1)), Layer((6,), (1,))]
+    assert plan_groups(unified) == [Group((5,), (0, 1)), Group((6,), (1,))]
 
 
 def test_masks_of_1_and_of_255_are_one_label_but_maps_keep_255():
@@ -166,11 +166,11 @@ def test_masks_of_1_and_of_255_are_one_label_but_maps_keep_255():
 
 def test_the_plan_for_a_case_worked_by_hand():
     complete = named({"Body": BODY, "L": LEFT, "R": RIGHT})
-    assert plan_layers([complete, complete]) == [Layer((1,), (0, 1)), Layer((2, 3), (0, 1))]
+    assert plan_groups([complete, complete]) == [Group((1,), (0, 1)), Group((2, 3), (0, 1))]
     lacking = named({"Body": BODY, "L": LEFT, "R": NOTHING})
-    assert plan_layers([complete, lacking]) == [Layer((1,), (0, 1)), Layer((2,), (0, 1)), Layer((3,), (0,))]
-    assert plan_layers([named({"L": LEFT, "R": RIGHT})]) == [Layer(None, (0,))]
-    assert plan_layers([plain(blocks()), plain(blocks((1,)))]) == [Layer(None, (0, 1))]
+    assert plan_groups([complete, lacking]) == [Group((1,), (0, 1)), Group((2,), (0, 1)), Group((3,), (0,))]
+    assert plan_groups([named({"L": LEFT, "R": RIGHT})]) == [Group(None, (0,))]
+    assert plan_groups([plain(blocks()), plain(blocks((1,)))]) == [Group(None, (0, 1))]
 
 
 @given(st.sets(st.sampled_from(list(itertools.combinations(range(6), 2)))))
@@ -178,7 +178,7 @@ def test_the_plan_has_the_fewest_layers(clashes):
     masks = np.zeros((6, 6, 6, 1), bool)
     for a, b in [*clashes, *zip(range(6), range(6), strict=True)]:
         masks[[a, b], a, b] = True
-    plan = plan_layers([named(dict(zip("abcdef", masks, strict=True)))])
+    plan = plan_groups([named(dict(zip("abcdef", masks, strict=True)))])
     groups = [layer.labels or range(1, 7) for layer in plan]
     assert sorted(itertools.chain(*groups)) == [1, 2, 3, 4, 5, 6]
     assert not any(a + 1 in group and b + 1 in group for group in groups for a, b in clashes)

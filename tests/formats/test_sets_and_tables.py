@@ -6,11 +6,11 @@ import unicodedata
 import pytest
 from format_samples import blocks, ramp, refused, save
 
+from atlasfuse.core.structures import Structure
 from atlasfuse.errors import collected_warnings
 from atlasfuse.io.atlas_sets import list_cases, list_targets, open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.tables import read_table, write_table
-from atlasfuse.structures import Structure
 
 TABLE = {1: Structure("Parotid_L", (255, 0, 16)), 70000: Structure("Rückenmark", (1, 2, 3))}
 

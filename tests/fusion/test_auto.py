@@ -8,10 +8,10 @@ from scipy.stats import spearmanr
 
 import atlasfuse
 from atlasfuse import LabelScores
-from atlasfuse.fusion.auto import network
-from atlasfuse.fusion.auto.decision import favour_dice
-from atlasfuse.fusion.auto.evidence import _STEPS, _WINDOWS, Evidence
-from atlasfuse.quality import expected_overlap
+from atlasfuse.learn.auto import network
+from atlasfuse.learn.auto.decision import favour_dice
+from atlasfuse.learn.auto.evidence import _STEPS, _WINDOWS, Evidence
+from atlasfuse.quality.estimate import expected_overlap
 
 
 def random_examples(random, voxels=300, features=7):
@@ -87,7 +87,7 @@ def test_expected_dice_by_hand():
     scores = LabelScores.from_entries(
         base, np.array([2, 2, 3, 3]), np.array([0, 1, 0, 1]), np.array([2, 8, 6, 4])
     )
-    assert expected_overlap(scores.labels(), scores, 2)[0][1] == pytest.approx(2 * 2.8 / (3 + 3.2))
+    assert expected_overlap(scores.code_map(), scores, 2)[0][1] == pytest.approx(2 * 2.8 / (3 + 3.2))
 
 
 def test_a_small_structure_wins_a_close_voxel_from_a_large_one():
@@ -95,8 +95,8 @@ def test_a_small_structure_wins_a_close_voxel_from_a_large_one():
     scores = LabelScores.from_entries(
         base, np.array([53, 53, 54, 54]), np.array([1, 2, 1, 2]), np.array([52, 48, 80, 20])
     )
-    assert scores.labels()[0, 0, 53:].tolist() == [1, 1]
-    assert favour_dice(scores, 3).labels()[0, 0, 53:].tolist() == [2, 1]
+    assert scores.code_map()[0, 0, 53:].tolist() == [1, 1]
+    assert favour_dice(scores, 3).code_map()[0, 0, 53:].tolist() == [2, 1]
 
 
 @pytest.mark.parametrize("count", [2, 3, 8])

@@ -22,12 +22,12 @@ def slow_joint_fusion(case, patch, search, alpha, beta):
         return (patches - patches.mean(-1, keepdims=True)) / np.where(spread > 0, spread, 1)
 
     target, images = z_scored(case.target), z_scored(case.images)
-    labels = sliding_window_view(np.pad(case.labels, [(0, 0), *pad]), side, (1, 2, 3))
+    labels = sliding_window_view(np.pad(case.codes, [(0, 0), *pad]), side, (1, 2, 3))
     offsets = sorted(
         np.ndindex(*(2 * s + 1 for s in search)), key=lambda o: np.sum(np.subtract(o, search) ** 2)
     )
     totals = np.zeros((case.values.size, *np.add(case.shape, 2 * np.array(patch))))
-    disputed = (case.labels != case.labels[0]).any(0)
+    disputed = (case.codes != case.codes[0]).any(0)
     for centre in np.argwhere(disputed):
         own = target[:, *(centre + search)]
         places = centre + offsets
@@ -40,7 +40,7 @@ def slow_joint_fusion(case, patch, search, alpha, beta):
         for atlas, (weight, at) in enumerate(zip(weights / weights.sum(), best, strict=True)):
             totals[labels[atlas, *at], *(np.indices(side) + centre[:, None, None, None])] += weight
     totals = totals[:, *(slice(p, p + n) for p, n in zip(patch, case.shape, strict=True))]
-    agreed = case.labels[0] == np.arange(case.values.size)[:, None, None, None]
+    agreed = case.codes[0] == np.arange(case.values.size)[:, None, None, None]
     return np.where(disputed, totals / np.maximum(totals.sum(0), 1e-30), agreed)
 
 

@@ -30,7 +30,7 @@ def noisy(seed, shape, labels, spacing=(1, 1, 1)):
 
 def slow_energy(case, smooth, prior, neighbors=6, as_printed=False, data=1):
     """Eq. 1 for locally weighted voting, as a function of a labelling."""
-    votes = case.labels.reshape(len(case.labels), -1).T.copy()
+    votes = case.codes.reshape(len(case.codes), -1).T.copy()
     weights = weights_at(case, np.arange(len(votes)), votes, "local").reshape(*case.shape, -1).astype(float)
     votes = votes.reshape(weights.shape)
     steps = [
@@ -62,17 +62,19 @@ def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
     options = {"neighbors": neighbors, "scaling": scaling, "smooth_weight": 0.4, "prior_weight": prior}
     case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="full", **options).layers()[0]
     energy = slow_energy(case, 0.4, prior, neighbors, scaling == "paper")
-    before = atlasfuse.fuse(target, atlases, method="lwv").scores[0].labels()
+    before = atlasfuse.fuse(target, atlases, method="lwv").scores[0].code_map()
     assert scores.details["mrf"]["energy_before"] == pytest.approx(energy(before), rel=1e-5)
-    assert scores.details["mrf"]["energy_after"] == pytest.approx(energy(scores.labels()), rel=1e-5)
-    assert energy(scores.labels()) <= energy(before)
+    assert scores.details["mrf"]["energy_after"] == pytest.approx(energy(scores.code_map()), rel=1e-5)
+    assert energy(scores.code_map()) <= energy(before)
 
 
 @given(SEEDS)
 def test_prior_alone_has_no_data_term(seed):
     case, scores = atlasfuse.fuse(*noisy(seed, (4, 3, 2), 3), method="prior", preset="paper").layers()[0]
     energy = slow_energy(case, 0.5, 1.25, as_printed=True, data=0)
-    assert scores.details["mrf"]["energy_after"] == pytest.approx(energy(scores.labels()), rel=1e-5, abs=1e-5)
+    assert scores.details["mrf"]["energy_after"] == pytest.approx(
+        energy(scores.code_map()), rel=1e-5, abs=1e-5
+    )
 
 
 @given(SEEDS, st.sampled_from([0.2, 0.6, 2]))
@@ -82,9 +84,9 @@ def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
         0
     ]
     energy = slow_energy(case, weight, 0)
-    choices = [np.unique(votes) for votes in case.labels.reshape(5, -1).T]
+    choices = [np.unique(votes) for votes in case.codes.reshape(5, -1).T]
     least = min(energy(np.reshape(labels, case.shape)) for labels in itertools.product(*choices))
-    assert energy(scores.labels()) == pytest.approx(least, abs=1e-5)
+    assert energy(scores.code_map()) == pytest.approx(least, abs=1e-5)
 
 
 @given(SEEDS, st.sampled_from([0.3, 3, 30]))

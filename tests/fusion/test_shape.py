@@ -7,7 +7,7 @@ from scipy.ndimage import distance_transform_edt
 
 import atlasfuse
 from atlasfuse import Grid, Volume
-from atlasfuse.distance import signed_distances
+from atlasfuse.core.distance import signed_distances
 from atlasfuse.fusion.weights import atlas_weights
 
 SPACINGS = st.sampled_from([(1, 1, 1), (0.9, 0.9, 2.5), (3, 0.5, 1.25)])
@@ -71,13 +71,13 @@ def test_weighted_shapes_follow_equations_5_and_6(method, weighting):
     target, atlases = blobs(7, spacing=(1, 1.5, 2))
     result = atlasfuse.fuse(target, atlases, method=method, gain=3)
     case, scores = result.layers()[0]
-    weights = np.full(case.labels.shape, 0.25)
+    weights = np.full(case.codes.shape, 0.25)
     weights.reshape(4, -1)[:, case.region.voxels] = atlas_weights(case, weighting, gain=3).T
     signed = np.array(
-        [[slow_signed(labels == code, case.spacing) for labels in case.labels] for code in range(4)]
+        [[slow_signed(labels == code, case.spacing) for labels in case.codes] for code in range(4)]
     )
     means = (signed * weights).sum(1)
-    assert_least(scores.labels(), np.arange(4), means)
+    assert_least(scores.code_map(), np.arange(4), means)
     at_entries = means.reshape(4, -1)[scores.codes, scores.voxels[scores.rows]]
     assert np.allclose(scores.costs, 1 / (1 + np.exp(-at_entries)) / 4, atol=1e-5)
 

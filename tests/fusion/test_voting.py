@@ -40,14 +40,14 @@ def test_weighted_voting_follows_its_equation(method, measure):
     options = {"window": "2x1x1"} if method == "lwv" else {}
     result = atlasfuse.fuse(target, atlases, method=method, similarity=measure, gain=2.5, **options)
     case = result.prepared.cases[0]
-    disputed = (case.labels != case.labels[0]).any(0)
-    expected = (case.labels[0] == np.arange(4)[:, None, None, None]).astype(float)
+    disputed = (case.codes != case.codes[0]).any(0)
+    expected = (case.codes[0] == np.arange(4)[:, None, None, None]).astype(float)
     for z, y, x in np.argwhere(disputed):
         window = np.s_[max(z - 1, 0) : z + 2, max(y - 1, 0) : y + 2, max(x - 2, 0) : x + 3]
         over = window if method == "lwv" else disputed
         pairs = [(case.target[0][over].ravel() * 1.0, image[0][over].ravel() * 1.0) for image in case.images]
         weights = np.array([slow_similarity(measure, *pair) for pair in pairs]) ** 2.5
-        expected[:, z, y, x] = np.bincount(case.labels[:, z, y, x], weights, 4) / weights.sum()
+        expected[:, z, y, x] = np.bincount(case.codes[:, z, y, x], weights, 4) / weights.sum()
     assert np.allclose(probabilities(result, range(4)), expected.transpose(0, 3, 2, 1), atol=1e-4)
 
 

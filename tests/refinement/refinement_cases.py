@@ -6,12 +6,12 @@ from fractions import Fraction
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from atlasfuse.case import Case
 from atlasfuse.catalog import Recipe
-from atlasfuse.pipeline import score_case
-from atlasfuse.scores import LabelScores
-from atlasfuse.volume import Grid
-from atlasfuse.workers import Workers
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Grid
+from atlasfuse.pipeline.run import score_case
+from atlasfuse.runtime.workers import Workers
 
 ONE = Workers(1)
 

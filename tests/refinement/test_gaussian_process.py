@@ -17,12 +17,12 @@ from refinement_cases import (
 from scipy.linalg import cho_factor, cho_solve
 from scipy.ndimage import gaussian_filter
 
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import UsageError
+from atlasfuse.refine.covariance import Covariance
 from atlasfuse.refine.gp import draw_samples, posterior_mean, posterior_variance
-from atlasfuse.refine.kernel import Kernel
 from atlasfuse.refine.prior import Prior
 from atlasfuse.refine.sampling import sample_prior
-from atlasfuse.volume import Grid, Volume
 
 GEOMETRIES = [
     ((1, 9, 19), (np.inf, 1, 1), 4.2),
@@ -34,7 +34,7 @@ GEOMETRIES = [
 def random_kernel(shape, spacing, reach):
     random = np.random.default_rng(0)
     contours, region = random.random((3, *shape), np.float32) ** 4, random.random(shape) < 0.9
-    fast = Kernel.build(contours, region, spacing, 0.3, reach, ONE)
+    fast = Covariance.build(contours, region, spacing, 0.3, reach, ONE)
     return fast, twin_kernel(contours, region, spacing, 0.3, reach), region
 
 
@@ -50,7 +50,7 @@ def test_kernel_is_a_covariance_for_any_contour_map(data, rho, reach, coupled):
     contours = data.draw(arrays(np.float32, (3, *shape), elements=st.floats(0, 4, width=32)))
     region = data.draw(arrays(bool, shape, fill=st.just(True)))
     region[0, 0, 0] = True
-    matrix = as_matrix(Kernel.build(contours, region, (1 if coupled else np.inf, 1, 1), rho, reach, ONE))
+    matrix = as_matrix(Covariance.build(contours, region, (1 if coupled else np.inf, 1, 1), rho, reach, ONE))
     np.testing.assert_allclose(matrix, matrix.T, atol=1e-5)
     np.testing.assert_allclose(np.diag(matrix), 1, atol=1e-5)
     assert np.linalg.eigvalsh(matrix).min() > -1e-4
@@ -108,8 +108,8 @@ def test_contours_beat_a_blur():
         case, truth = blobs(seed)
         initial = run(case, "mv")
         blurs = [run(case, "blur", initial, blur_sigma=sigma) for sigma in (0.5, 1, 1.5)]
-        best = max(dice(scores.labels(), truth) for scores in [initial, *blurs])
-        results.append(dice(run(case, "gp", initial).labels(), truth) - best)
+        best = max(dice(scores.code_map(), truth) for scores in [initial, *blurs])
+        results.append(dice(run(case, "gp", initial).code_map(), truth) - best)
     assert min(results) > 0 and np.mean(results) > 0.02
 
 
@@ -135,7 +135,7 @@ def test_asking_for_maps_changes_no_result(name):
 def test_a_plane_of_any_orientation_is_a_slice(name, shape):
     axial, _ = blobs(4, (1, 24, 28))
     turned = make_case(axial.target.reshape(shape), axial.labels.reshape(-1, *shape))
-    first, second = (run(case, name, run(case, "mv")).labels().ravel() for case in (axial, turned))
+    first, second = (run(case, name, run(case, "mv")).code_map().ravel() for case in (axial, turned))
     np.testing.assert_array_equal(first, second)
 
 
@@ -143,7 +143,7 @@ def test_a_plane_of_any_orientation_is_a_slice(name, shape):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 9), (3, 4, 5)])
 def test_one_label_everywhere_stays(name, shape):
     case = make_case(np.zeros(shape), np.ones((1, *shape)), wanted=frozenset({"uncertainty", "contours"}))
-    assert (run(case, name, run(case, "mv")).labels() == 1).all()
+    assert (run(case, name, run(case, "mv")).code_map() == 1).all()
 
 
 def test_thick_slices_are_not_coupled():
@@ -179,7 +179,7 @@ def test_spectral_regions_follow_contours_and_share_one_vote():
     initial = dense_scores(np.array([1 - noisy, noisy], np.float32))
     case = make_case(1000 * truth + random.normal(0, 30, truth.shape), truth[None])
     voted = run(case, "spectral", initial, region_size=5)
-    assert np.mean(voted.labels() != truth) < np.mean(initial.labels() != truth) / 2
+    assert np.mean(voted.code_map() != truth) < np.mean(initial.code_map() != truth) / 2
     found = voted.probability(1)
     for value in np.unique(found):
         assert noisy[found == value].mean() == pytest.approx(value, abs=1e-5)

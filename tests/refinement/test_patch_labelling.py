@@ -5,10 +5,10 @@ from refinement_cases import all_probabilities, blobs, dice, make_case, run
 from sklearn.neighbors import NearestNeighbors
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.errors import UsageError
-from atlasfuse.refine import forest, nlm
-from atlasfuse.refine.regions import region_boxes
-from atlasfuse.scores import ABSTAIN
+from atlasfuse.fusion.patches import forest, nlm
+from atlasfuse.fusion.patches.regions import region_boxes
 
 
 def patches_of(image, radius):
@@ -45,11 +45,11 @@ def test_window_search_equals_equation_1(shape, atlases, channels, options, patc
     own, theirs = patches_of(case.target, patch), np.array([patches_of(i, patch) for i in case.images])
     for place in np.argwhere(case.region.mask()):
         window = (slice(None), *(slice(max(p - r, 0), p + r + 1) for p, r in zip(place, search, strict=True)))
-        voting = case.labels[window] != ABSTAIN
+        voting = case.codes[window] != ABSTAIN
         squared = ((theirs[window][voting] - own[*place]) ** 2).sum(1)
         nearest = np.argsort(squared)[:10]
         expected = equation_1(
-            squared[nearest], case.labels[window][voting][nearest], 0.5 if "bandwidth" in options else 1
+            squared[nearest], case.codes[window][voting][nearest], 0.5 if "bandwidth" in options else 1
         )
         np.testing.assert_allclose(found[:, *place], expected, atol=1e-3)
 
@@ -57,11 +57,11 @@ def test_window_search_equals_equation_1(shape, atlases, channels, options, patc
 def test_region_search_equals_scikit_learn():
     case = noise_case((9, 7, 26), 3)
     found = all_probabilities(run(case, "nlm", search="region", margin=1), 3).reshape(3, -1)
-    voting = case.labels != ABSTAIN
+    voting = case.codes != ABSTAIN
     theirs = np.array([patches_of(image, (1, 3, 3)) for image in case.images])[voting]
     own = patches_of(case.target, (1, 3, 3)).reshape(-1, 147)
     distances, nearest = NearestNeighbors(n_neighbors=10).fit(theirs).kneighbors(own)
-    expected = [equation_1(d**2, case.labels[voting][n], 1) for d, n in zip(distances, nearest, strict=True)]
+    expected = [equation_1(d**2, case.codes[voting][n], 1) for d, n in zip(distances, nearest, strict=True)]
     np.testing.assert_allclose(found.T, expected, atol=1e-3)
 
 
@@ -72,8 +72,8 @@ def test_the_papers_weights_do_not_underflow():
 
 def test_an_atlas_that_is_the_target_wins():
     case, _ = blobs(0)
-    twin = make_case(case.images[2], case.labels, case.images)
-    np.testing.assert_array_equal(run(twin, "nlm").labels(), case.labels[2])
+    twin = make_case(case.images[2], case.codes, case.images)
+    np.testing.assert_array_equal(run(twin, "nlm").code_map(), case.codes[2])
 
 
 def test_an_endless_search_is_refused(monkeypatch):
@@ -93,7 +93,7 @@ def test_separate_parts_get_separate_boxes():
 )
 def test_intensities_beat_voting(name, options):
     case, truth = blobs(1)
-    assert dice(run(case, name, **options).labels(), truth) > dice(run(case, "mv").labels(), truth) + 0.05
+    assert dice(run(case, name, **options).code_map(), truth) > dice(run(case, "mv").code_map(), truth) + 0.05
 
 
 @pytest.mark.parametrize("block", [200, 10_000])
@@ -111,8 +111,8 @@ def test_the_forest_depends_on_its_seed_and_not_on_threads(monkeypatch, block):
 @pytest.mark.parametrize("name", ["nlm", "rf"])
 def test_one_atlas_is_copied_unless_there_is_a_margin(name):
     case, truth = blobs(3, atlases=1)
-    np.testing.assert_array_equal(run(case, name).labels(), case.labels[0])
-    assert dice(run(case, name, margin=2).labels(), truth) > dice(case.labels[0], truth)
+    np.testing.assert_array_equal(run(case, name).code_map(), case.codes[0])
+    assert dice(run(case, name, margin=2).code_map(), truth) > dice(case.codes[0], truth)
 
 
 def test_the_papers_forest():

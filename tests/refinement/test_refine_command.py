@@ -8,7 +8,7 @@ from refinement_cases import dice
 from scipy.ndimage import gaussian_filter
 
 from atlasfuse.cli import main
-from atlasfuse.phantom import phantom, phantom_grid
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 GRID = phantom_grid((48, 52, 20))
 VALUES = np.array([0, 7, 2035, 70000])

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasfuse.core.layers import label_map
+from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.core.volume import Grid, Volume, in_memory
 from atlasfuse.io.volumes import write_volume
-from atlasfuse.layers import label_map
-from atlasfuse.phantom import phantom, phantom_grid
-from atlasfuse.structures import Atlas, Segmentation
-from atlasfuse.volume import Grid, Volume, in_memory
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "examples"
 ON_PATH = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}

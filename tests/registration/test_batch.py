@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from registration_cases import AWKWARD, dice, rows, statuses, wait_for, write_set
 
+from atlasfuse.core.volume import Volume
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.jobs.batch import write_summary
-from atlasfuse.jobs.batch_plan import BatchCase
-from atlasfuse.volume import Volume
+from atlasfuse.jobs.batch.plan import BatchCase
+from atlasfuse.jobs.batch.run import write_summary
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from registration_cases import EXAMPLES, ON_PATH, dice, motion, moved, restored,
 from atlasfuse.cli.batch import batch
 from atlasfuse.cli.fuse import fuse
 from atlasfuse.cli.segment import segment
+from atlasfuse.core.volume import Volume
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.volume import Volume
 
 
 @pytest.fixture(scope="module")

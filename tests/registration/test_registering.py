@@ -6,16 +6,16 @@ import pytest
 from registration_cases import as_atlas, dice, labels_of, motion, moved, restored, subject
 from scipy import ndimage
 
+from atlasfuse.core.layers import label_map
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, collected_warnings
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.volumes import open_image
-from atlasfuse.jobs.register import register_atlases
-from atlasfuse.layers import label_map
+from atlasfuse.pipeline.align import register_atlases
 from atlasfuse.register.greedy import Greedy
 from atlasfuse.register.pair import FAILED, Pair
-from atlasfuse.structures import Segmentation, Structure
-from atlasfuse.volume import Volume, in_memory
-from atlasfuse.workers import Workers
+from atlasfuse.runtime.workers import Workers
 
 IMAGE, LABELS = subject(0)
 

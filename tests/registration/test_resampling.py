@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from registration_cases import subject
 from scipy import ndimage
 
+from atlasfuse.core.volume import Volume, in_memory
 from atlasfuse.register.pair import local_correlation
 from atlasfuse.register.scan import Lattice, Scan
 from atlasfuse.register.search import shifted_correlations
 from atlasfuse.register.transform import BACKGROUND_WEIGHT, Transform, scaling, whole
 from atlasfuse.register.zone import Zone
-from atlasfuse.volume import Volume, in_memory
 
 SHAPE = (7, 9, 8)
 

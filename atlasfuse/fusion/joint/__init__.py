@@ -2,15 +2,15 @@
 
 import threading
 
-from atlasfuse.case import Case
-from atlasfuse.catalog.base import Radius
+from atlasfuse.core.case import Case
+from atlasfuse.core.radius import Radius
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array
 from atlasfuse.errors import UsageError
 from atlasfuse.fusion.joint.ballot import Ballot
 from atlasfuse.fusion.joint.matching import Matcher
 from atlasfuse.fusion.joint.tiles import Tile, Windows, cover
 from atlasfuse.fusion.joint.weighing import Weigher
-from atlasfuse.scores import LabelScores
-from atlasfuse.volume import Array
 
 
 def joint_fusion(

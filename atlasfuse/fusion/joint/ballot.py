@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from atlasfuse.core.scores import CODE
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.joint.tiles import NO_LABEL, ROW, Tile, Window, Windows, flat, own_corner
-from atlasfuse.jit import kernel
-from atlasfuse.jit.simd import LANES, aligned, load, splat, store, total
-from atlasfuse.jit.types import f32_1d, f32_2d, i32_1d, i32_2d, i32_3d, u16_1d, u32_1d
-from atlasfuse.scores import CODE
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.simd import LANES, aligned, load, splat, store, total
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, i32_1d, i32_2d, i32_3d, u16_1d, u32_1d
 
 
 class Ballot:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.joint.tiles import ROW, TILE_DEPTH, TILE_HEIGHT, Tile, Window, Windows, flat
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.simd import (
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import (
     LANES,
     Vector,
     aligned,
@@ -23,8 +24,7 @@ from atlasfuse.jit.simd import (
     splat,
     store,
 )
-from atlasfuse.jit.types import f32_2d, f32_3d, f32_4d, f32_5d, i32_2d
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit.types import f32_2d, f32_3d, f32_4d, f32_5d, i32_2d
 
 # What is known at each place in a window: its intensity, and two facts about the patch with that corner.
 VALUE, SUM, INVERSE_NORM = range(3)

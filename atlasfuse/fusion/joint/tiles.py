@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.case import Case
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.simd import LANES, aligned, move
-from atlasfuse.jit.types import Triple, i16_5d, i32_2d, u16_1d, u16_4d
-from atlasfuse.scores import ABSTAIN, CODE
-from atlasfuse.volume import Array, bounding_box
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import ABSTAIN, CODE
+from atlasfuse.core.volume import Array, bounding_box
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import LANES, aligned, move
+from atlasfuse.runtime.jit.types import Triple, i16_5d, i32_2d, u16_1d, u16_4d
 
 ROW = 32  # a row of patches is one vector of this width, so a tile is 2 patch radii narrower
 TILE_DEPTH, TILE_HEIGHT = 16, 16
@@ -74,7 +74,7 @@ class Windows:
         _copy_images(images, 0, tile, self.window)
         _copy_images(target[None], len(images), tile, self.window)
         codes = np.empty(self.case.values.size + 2, CODE)
-        self.codes = codes[: _copy_labels(self.case.labels, tile, self.window, self._slot_of, codes)]
+        self.codes = codes[: _copy_labels(self.case.codes, tile, self.window, self._slot_of, codes)]
 
 
 @step

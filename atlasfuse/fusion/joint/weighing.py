@@ -5,11 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.joint.tiles import NO_LABEL, Tile, Window, Windows, flat, own_corner
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.simd import LANES, aligned, fold, load, magnitude, move, multiply_add, splat, store, total
-from atlasfuse.jit.types import f32_1d, f32_2d, f32_3d, i16_3d, i32_1d, i32_2d
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import (
+    LANES,
+    aligned,
+    fold,
+    load,
+    magnitude,
+    move,
+    multiply_add,
+    splat,
+    store,
+    total,
+)
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_3d, i16_3d, i32_1d, i32_2d
 
 _CHUNK = 8  # intensities copied at once
 _SAME_LEVEL = 250  # intensity steps: 31 HU, or a quarter of an MRI's standard deviation

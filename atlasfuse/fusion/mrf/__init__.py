@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.case import Case
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import LabelScores
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.mrf.energy import conditional_scores, total_energy
 from atlasfuse.fusion.mrf.expansion import minimise
 from atlasfuse.fusion.mrf.field import Terms, build_field
 from atlasfuse.fusion.voting import vote
-from atlasfuse.scores import LabelScores
 
 # The paper's lambda for voting and for shape averaging, and its ratio of lambda to beta.
 _PAPER_VOTING, _PAPER_SHAPE, _PAPER_RATIO = 0.5, 3.0, 0.4

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.mrf.field import Field
-from atlasfuse.jit import kernel, step
-from atlasfuse.jit.simd import LANES, if_equal, load, multiply_add, splat, total
-from atlasfuse.jit.types import f32_1d, i64_1d
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import LANES, if_equal, load, multiply_add, splat, total
+from atlasfuse.runtime.jit.types import f32_1d, i64_1d
 
 
 @step

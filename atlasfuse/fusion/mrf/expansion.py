@@ -14,12 +14,12 @@ from typing import NamedTuple
 import maxflow
 import numpy as np
 
+from atlasfuse.core.scores import group_by
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.mrf.energy import local_energy, neighbor, pair_cost
 from atlasfuse.fusion.mrf.field import Field
-from atlasfuse.jit import kernel
-from atlasfuse.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
-from atlasfuse.scores import group_by
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
 
 _MOST_SWEEPS = 4
 _ENOUGH = 0.01  # a sweep that gains less than this share of what the first gained is the last

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.case import Case
+from atlasfuse.core.case import Case
+from atlasfuse.core.region import votes_at
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
+from atlasfuse.core.volume import Array
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.voting import tally
 from atlasfuse.fusion.weights import weights_at
-from atlasfuse.jit.simd import LANES
-from atlasfuse.jit.types import f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
-from atlasfuse.region import votes_at
-from atlasfuse.scores import ABSTAIN, CODE, LabelScores
-from atlasfuse.volume import Array
+from atlasfuse.runtime.jit.simd import LANES
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _prior_evidence(case: Case, nodes: LabelScores, terms: Terms) -> tuple[Array
     """Eq. 8 takes local weights, or equal ones where there are no images."""
     if not terms.prior:
         return np.empty((0, 0), CODE), np.empty((0, 0), np.float32), np.empty(0, np.float32)
-    votes = votes_at(case.labels, nodes.voxels, case.workers)
+    votes = votes_at(case.codes, nodes.voxels, case.workers)
     weights = weights_at(case, nodes.voxels, votes, "equal" if case.images is None else "local")
     # However unlike the target, an atlas that alone gives a label must keep eq. 8's ratio defined.
     np.maximum(weights, np.float32(1e-20), out=weights, where=votes != ABSTAIN)

@@ -1,0 +1,1 @@
+"""The types and small array tools that everything else shares."""

@@ -1,0 +1,85 @@
+"""Case: one target and its atlases in memory, as the algorithms take them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from atlasfuse.core.radius import Radius
+from atlasfuse.core.region import Region, find_region
+from atlasfuse.core.volume import Array, Grid
+from atlasfuse.runtime.workers import Workers
+
+T = TypeVar("T")
+# Gives the arrays kept under a key by an earlier run, or else computes and keeps them.
+Store = Callable[[object, Callable[[], Mapping[str, Array]]], Mapping[str, Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Everything is cropped to a box around the structures, and indexed (Z, Y, X) in C order.
+
+    The axes are canonical (`Grid.canonical`), so axis 0 counts axial slices, and the atlases are sorted
+    by content. That is why no result depends on how the files were stored or listed.
+
+    Intensities are int16 on one scale that all images of a channel share; see `intensity`.
+    """
+
+    grid: Grid
+    values: Array  # (L,) the label value of each code; values[0] is 0
+    names: tuple[str, ...]  # (N,) of the atlases
+    codes: Array  # (N, Z, Y, X) uint16, ABSTAIN where an atlas has no data
+    images: Array | None = None  # (N, C, Z, Y, X) int16
+    target: Array | None = None  # (C, Z, Y, X) int16
+    hounsfield: bool = False  # is the first channel CT, in steps of `intensity.STEPS_PER_HU`?
+    mask: Array | None = None  # (Z, Y, X) bool; everything outside it is background
+    excluded: Mapping[int, Array] = field(default_factory=dict)  # code -> (Z, Y, X) bool where it is barred
+    stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
+    voxels_outside: int = 0  # how many of the target's lie outside the box
+    wanted: frozenset[str] = frozenset()  # by-products to leave in LabelScores.maps
+    store: Store | None = None  # for work that depends on the atlases alone
+    workers: Workers = field(default_factory=Workers)
+    _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.grid.shape
+
+    @cached_property
+    def spacing(self) -> tuple[float, ...]:
+        """In mm, rounded so that the precision of a file's header changes no result."""
+        return tuple(float(f"{edge:.4g}") for edge in self.grid.spacing)
+
+    @cached_property
+    def region(self) -> Region:
+        """The voxels that the atlases dispute, and their votes there."""
+        return find_region(self.codes, self.mask, self.workers)
+
+    def intensities(self) -> tuple[Array, Array]:
+        """The target and the atlases' images, for a stage whose table entry says that it reads them."""
+        assert self.target is not None and self.images is not None
+        return self.target, self.images
+
+    def radius(self, radius: Radius) -> tuple[int, ...]:
+        """A radius in voxels along (Z, Y, X); 0 along an axis of a single voxel."""
+        spacing = [edge if size > 1 else np.inf for edge, size in zip(self.spacing, self.shape, strict=True)]
+        sizes = radius.voxels(spacing, self.stored_axes)
+        return tuple(r if size > 1 else 0 for r, size in zip(sizes, self.shape, strict=True))
+
+    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute something once for all the stages and methods that run on this case."""
+        if key not in self._memory:
+            self._memory[key] = compute()
+        return self._memory[key]
+
+    def with_atlases(self, keep: Sequence[int]) -> Case:
+        """The same target with only some of the atlases."""
+        keep = sorted(keep)
+        if len(keep) == len(self.names):
+            return self
+        images = None if self.images is None else self.images[keep]
+        return replace(self, names=tuple(self.names[i] for i in keep), codes=self.codes[keep], images=images)

@@ -1,0 +1,153 @@
+"""NIfTI-1 and NIfTI-2. Importing nibabel would take a quarter of a small case's whole run."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from atlasfuse.core.volume import Array, Grid, Volume
+from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.io.formats.header import LPS, Header, Plane, make_grid, not_scalar, voxel_chunks
+from atlasfuse.io.formats.streams import Payload, Stream, damaged
+
+# Each field's type and offset in NIfTI-1, then in NIfTI-2.
+_FIELDS = {
+    "sizeof_hdr": ("i4", 0, "i4", 0),
+    "magic": ("S4", 344, "S8", 4),
+    "dim": ("8i2", 40, "8i8", 16),
+    "datatype": ("i2", 70, "i2", 12),
+    "bitpix": ("i2", 72, "i2", 14),
+    "pixdim": ("8f4", 76, "8f8", 104),
+    "vox_offset": ("f4", 108, "i8", 168),
+    "scl_slope": ("f4", 112, "f8", 176),
+    "scl_inter": ("f4", 116, "f8", 184),
+    "xyzt_units": ("u1", 123, "i4", 500),
+    "qform_code": ("i2", 252, "i4", 344),
+    "sform_code": ("i2", 254, "i4", 348),
+    "quatern": ("3f4", 256, "3f8", 352),
+    "qoffset": ("3f4", 268, "3f8", 376),
+    "srow": ("(3,4)f4", 280, "(3,4)f8", 400),
+}
+_TYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+_TYPES |= {1024: "i8", 1280: "u8"}
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and a micron
+_SIZE_1, _SIZE_2 = 348, 540
+
+
+def _layout(size: int, order: str) -> np.dtype:
+    fields = {name: spec[:2] if size == _SIZE_1 else spec[2:] for name, spec in _FIELDS.items()}
+    formats, offsets = zip(*fields.values(), strict=True)
+    spec: Any = {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": size}
+    return np.dtype(spec).newbyteorder(order)
+
+
+_LAYOUTS = {(size, order): _layout(size, order) for size in (_SIZE_1, _SIZE_2) for order in "<>"}
+
+
+def read_header(path: Path) -> Header:
+    payload = Payload.whole(path)
+    stream = Stream(payload)
+    start = stream.read(4)
+    known = [key for key in _LAYOUTS if np.frombuffer(start, f"{key[1]}i4")[0] == key[0]]
+    if not known:
+        raise damaged(path, "it does not begin with a NIfTI header")
+    size, order = known[0]
+    fields = np.frombuffer(start + stream.read(size - 4), _LAYOUTS[size, order])[0]
+    offset = int(fields["vox_offset"])
+    if fields["magic"][:2] == b"n+":
+        payload = replace(payload, skip=max(offset, size + 4))
+    elif fields["magic"][:2] == b"ni":
+        payload = Payload.whole(path.with_suffix(".IMG" if path.suffix.isupper() else ".img"), offset)
+    else:
+        raise AtlasfuseError(
+            f"{path} is an Analyze file, which does not tell left from right. Save it as NIfTI."
+        )
+    rank, *sizes = fields["dim"].tolist()
+    if not 1 <= rank <= 7:
+        raise damaged(path, f"its header gives {rank} dimensions")
+    if fields["datatype"] not in _TYPES:
+        raise not_scalar(path)
+    slope, intercept = float(fields["scl_slope"]), float(fields["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        slope, intercept = 1.0, 0.0
+    count = math.prod(sizes[3:rank])
+    grid = _grid(path, fields, sizes[: min(rank, 3)], count)
+    dtype = np.dtype(order + _TYPES[fields["datatype"]])
+    return Header(
+        path, grid, dtype, payload, count, False, slope, intercept if math.isfinite(intercept) else 0
+    )
+
+
+def _grid(path: Path, fields: Any, sizes: list[int], count: int) -> Grid:
+    units = np.diag([*[_MILLIMETRES.get(fields["xyzt_units"] & 7, 1.0)] * 3, 1])
+    edges = np.abs(fields["pixdim"][1:4].astype(float))
+    edges[edges == 0] = 1
+    qform = np.eye(4)
+    qform[:3, :3] = _rotation(fields["quatern"]) * edges * [1, 1, -1 if fields["pixdim"][0] < 0 else 1]
+    qform[:3, 3] = fields["qoffset"]
+    if fields["sform_code"] > 0:
+        grid = make_grid(path, sizes, units @ np.vstack([fields["srow"], [0, 0, 0, 1]]), count)
+        gap = np.linalg.norm((units @ qform - grid.affine) @ grid.corners(), axis=0).max()
+        # A quaternion in single precision is coarse near half a turn, so small gaps mean nothing.
+        if fields["qform_code"] > 0 and gap > min(grid.spacing) / 4:
+            log.warning(f"{path}: its qform and sform disagree by up to {gap:.3g} mm; following the sform.")
+        return grid
+    if fields["qform_code"] > 0:
+        return make_grid(path, sizes, units @ qform, count)
+    grid = make_grid(path, sizes, units @ LPS @ np.diag([*edges, 1]), count)
+    log.warning(f"{path} has neither a qform nor an sform; taking its axes as left, posterior, superior.")
+    return grid
+
+
+def _rotation(quaternion: Array) -> Array:
+    vector = quaternion.astype(float)
+    rest = 1 - vector @ vector
+    a, (b, c, d) = (math.sqrt(rest), vector) if rest > 1e-7 else (0, vector / np.linalg.norm(vector))
+    cross = np.array([[0, -d, c], [d, 0, -b], [-c, b, 0]])
+    return np.eye(3) + 2 * a * cross + 2 * cross @ cross
+
+
+def _quaternion(rotation: Array) -> Array:
+    """(b, c, d), from the best-conditioned row of the matrix 4 q q^T."""
+    turn = (rotation - rotation.T)[(2, 0, 1), (1, 2, 0)]
+    products = np.empty((4, 4))
+    products[0] = products[:, 0] = 1 + np.trace(rotation), *turn
+    products[1:, 1:] = rotation + rotation.T + (1 - np.trace(rotation)) * np.eye(3)
+    row = products[products.diagonal().argmax()]
+    return row[1:] / np.linalg.norm(row) * (-1 if row[0] < 0 else 1)
+
+
+def encode(volume: Volume) -> Iterable[bytes]:
+    grid, dtype = volume.grid, volume.array.dtype.newbyteorder("<")
+    size = _SIZE_1 if max(grid.shape) < 1 << 15 else _SIZE_2
+    buffer = bytearray(size + 4)
+    fields = np.frombuffer(buffer, _LAYOUTS[size, "<"], 1)[0]
+    rotation = grid.affine[:3, :3] / grid.spacing
+    handedness = np.sign(np.linalg.det(rotation))
+    rotation[:, 2] *= handedness
+    values = {
+        "sizeof_hdr": size,
+        "magic": b"n+1" if size == _SIZE_1 else b"n+2\0\r\n\x1a\n",
+        "dim": [2 if isinstance(grid, Plane) else 3, *grid.shape, 1, 1, 1, 1],
+        "datatype": next(code for code, name in _TYPES.items() if name == dtype.str[1:]),
+        "bitpix": 8 * dtype.itemsize,
+        "pixdim": [handedness, *grid.spacing, 1, 1, 1, 1],
+        "vox_offset": len(buffer),
+        "scl_slope": 1,
+        "xyzt_units": 2,
+        "sform_code": 1,
+        "srow": grid.affine[:3] + 0.0,
+    }
+    if np.allclose(rotation.T @ rotation, np.eye(3), atol=1e-4):  # a qform cannot express shear
+        values |= {
+            "qform_code": 1,
+            "quatern": _quaternion(rotation) + 0.0,
+            "qoffset": grid.affine[:3, 3] + 0.0,
+        }
+    for name, value in values.items():
+        fields[name] = value
+    return itertools.chain([bytes(buffer)], voxel_chunks(volume.array, dtype))

@@ -1,0 +1,155 @@
+"""NRRD, with its voxels attached or detached."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from atlasfuse.core.volume import Array, Grid, Volume
+from atlasfuse.errors import AtlasfuseError
+from atlasfuse.io.formats.header import (
+    LPS,
+    Header,
+    data_file,
+    header_lines,
+    lps_affine,
+    lps_geometry,
+    make_grid,
+    not_scalar,
+    voxel_chunks,
+)
+from atlasfuse.io.formats.streams import Payload, compressed, damaged
+
+_SPELLINGS = {
+    "i1": "int8|int8_t|signed char",
+    "u1": "uint8|uint8_t|uchar|unsigned char",
+    "i2": "int16|int16_t|short|short int|signed short|signed short int",
+    "u2": "uint16|uint16_t|ushort|unsigned short|unsigned short int",
+    "i4": "int32|int32_t|int|signed int",
+    "u4": "uint32|uint32_t|uint|unsigned int",
+    "i8": "int64|int64_t|longlong|long long|long long int|signed long long|signed long long int",
+    "u8": "uint64|uint64_t|ulonglong|unsigned long long|unsigned long long int",
+    "f4": "float",
+    "f8": "double",
+}
+_TYPES = {name: code for code, names in _SPELLINGS.items() for name in names.split("|")}
+_ENCODINGS = {"raw": "raw", "gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2": "bzip2"}
+_ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), "text")
+_MILLIMETRES = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
+_MILLIMETRES |= {"millimeter": 1, "centimeter": 10, "meter": 1000, "micron": 1e-3, "micrometer": 1e-3}
+_SPATIAL_KINDS = ("domain", "space", "???", "none")
+
+
+def read_header(path: Path) -> Header:
+    import nrrd
+
+    with path.open("rb") as file:
+        lines = list(itertools.takewhile(bool, header_lines(path, file)))
+        start = file.tell()
+    # pynrrd would take a free key such as "type:=ct" for the field of that name.
+    pairs = [line.partition(":=") for line in lines]
+    try:
+        fields = nrrd.read_header([_tightened(line) for line, mark, _ in pairs if not mark] or [""])
+    except nrrd.NRRDError:  # its message may quote the header, which may name the patient
+        raise damaged(path, "it does not begin with a valid NRRD header") from None
+    if fields["type"].lower() not in _TYPES:
+        raise not_scalar(path)
+    dtype = np.dtype((">" if fields.get("endian") == "big" else "<") + _TYPES[fields["type"].lower()])
+    sizes = fields["sizes"].tolist()
+    spatial, affine = _geometry(path, fields)
+    before, after = math.prod(sizes[: spatial[0]]), math.prod(sizes[spatial[-1] + 1 :])
+    if (
+        before * after * math.prod(sizes[axis] for axis in spatial) != math.prod(sizes)
+        or min(before, after) > 1
+    ):
+        raise not_scalar(path)
+    grid = make_grid(path, [sizes[axis] for axis in spatial], affine, before * after)
+    payload = _payload(path, fields, start, math.prod(sizes) * dtype.itemsize)
+    texts = {key: _unescape(text.strip()) for key, _, text in pairs if key.startswith("Segment")}
+    return Header(path, grid, dtype, payload, before * after, before > 1, fields=texts)
+
+
+def _tightened(line: str) -> str:
+    """The format allows spaces inside vectors, and pynrrd does not."""
+    return re.sub(r"(?<=[(,])\s+|\s+(?=[),])", "", line) if line.startswith("space ") else line
+
+
+def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
+    """The spatial axes, and the affine."""
+    rank = len(fields["sizes"])
+    if "space directions" in fields:
+        directions = np.array(fields["space directions"], float)
+        spatial = [axis for axis in range(rank) if not np.isnan(directions[axis]).all()][:3]
+        axes, origin = directions[spatial, :3], np.nan_to_num(fields.get("space origin", np.zeros(3)))[:3]
+        units = fields.get("space units", [])
+    else:
+        kinds = fields.get("kinds", ["domain"] * rank)
+        spatial = [axis for axis in range(rank) if kinds[axis] in _SPATIAL_KINDS][:3]
+        axes = np.diag(np.nan_to_num(fields.get("spacings", np.ones(rank))[spatial], nan=1))
+        origin = np.nan_to_num(fields.get("axis mins", np.zeros(rank))[spatial])
+        units = [fields["units"][axis] for axis in spatial] if "units" in fields else []
+    scale = np.ones(4)
+    for axis, unit in enumerate(units[:3]):
+        spelled = unit.lower().replace("metre", "meter").removesuffix("s")
+        if spelled not in _MILLIMETRES and spelled not in ("pixel", "voxel"):
+            raise AtlasfuseError(f"{path} gives lengths in the unknown unit '{unit}'. Save it in mm.")
+        scale[axis] = _MILLIMETRES.get(spelled, 1)
+    space = fields.get("space", "").lower()
+    initials = "".join(word[:1] for word in space.split("-")) if "-" in space else space
+    to_lps = {"ras": LPS, "las": np.diag([1, -1, 1, 1])}.get(initials[:3], np.eye(4))
+    return spatial, np.diag(scale) @ to_lps @ lps_affine(axes, origin)
+
+
+def _payload(path: Path, fields: Mapping[str, Any], start: int, size: int) -> Payload:
+    plain = {key.replace(" ", ""): value for key, value in fields.items()}
+    encoding = _ENCODINGS.get(fields["encoding"].lower())
+    if encoding is None:
+        raise AtlasfuseError(f"{path} uses an unsupported NRRD encoding. Save it as raw or gzip.")
+    if "datafile" in plain:
+        path, start = data_file(path, plain["datafile"]), 0
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in itertools.islice(header_lines(path, file), plain.get("lineskip", 0)):
+            start = file.tell()
+    if plain.get("byteskip") == -1 and encoding == "raw":  # the voxels end the file
+        return Payload(path, start=max(start, path.stat().st_size - size))
+    return Payload(path, encoding, start, plain.get("byteskip", 0))
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([\\n])", lambda match: "\n" if match[1] == "n" else "\\", text)
+
+
+def encode(volume: Volume) -> Iterable[bytes]:
+    dtype = volume.array.dtype.newbyteorder("<")
+    return encode_layers(volume.grid, dtype, voxel_chunks(volume.array, dtype))
+
+
+def encode_layers(
+    grid: Grid, dtype: np.dtype, chunks: Iterable[bytes], count: int = 1, texts: Mapping[str, str] = {}
+) -> Iterable[bytes]:
+    """A file of `count` interleaved little-endian volumes, with `texts` as its key-value pairs."""
+    axes, origin = lps_geometry(grid)
+    *directions, place = ("(" + ",".join(map(repr, row)) + ")" for row in [*axes.tolist(), origin.tolist()])
+    columns = [(str(size), step, "domain") for size, step in zip(grid.shape, directions, strict=False)]
+    sizes, steps, kinds = map(
+        " ".join, zip(*[(str(count), "none", "list")] * (count > 1), *columns, strict=True)
+    )
+    lines = [
+        "NRRD0004",
+        f"type: {_SPELLINGS[dtype.str[1:]].split('|')[0]}",
+        f"dimension: {len(axes) + (count > 1)}",
+        "space: left-posterior-superior" if len(axes) == 3 else "space dimension: 2",
+        f"sizes: {sizes}",
+        f"space directions: {steps}",
+        f"kinds: {kinds}",
+        "endian: little",
+        "encoding: gzip",
+        f"space origin: {place}",
+        *(f"{key}:=" + text.replace("\\", "\\\\").replace("\n", "\\n") for key, text in texts.items()),
+    ]
+    return itertools.chain([("\n".join(lines) + "\n\n").encode(errors="replace")], compressed(chunks, "gzip"))

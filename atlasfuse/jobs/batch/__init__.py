@@ -1,0 +1,1 @@
+"""Segments many targets, here or on a cluster."""

@@ -1,0 +1,209 @@
+"""What a batch has to do: each target's files, and whether its outputs are up to date."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from atlasfuse import __version__
+from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.io.atlas_sets import list_cases, list_targets
+from atlasfuse.io.outputs import check_outputs
+from atlasfuse.io.paths import entries
+from atlasfuse.io.store import file_digest
+from atlasfuse.io.volumes import open_image
+from atlasfuse.jobs.batch.task import Task, read_state, write_state
+from atlasfuse.jobs.fuse import InputPaths, OutputPaths
+from atlasfuse.runtime.workers import Workers
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The options of `batch`. Every path in `outputs` is a folder, for files named after the targets."""
+
+    targets: Path
+    paths: InputPaths
+    recipe: Recipe
+    outputs: OutputPaths
+    format: str = "nii.gz"
+    registered: bool = False
+    work: Path | None = None
+    resolution: float | None = None
+
+    @property
+    def summary(self) -> Path:
+        return self.outputs.output / "summary.csv"
+
+    @property
+    def state(self) -> Path:
+        return self.outputs.output / ".atlasfuse-batch"
+
+    def outputs_of(self, name: str) -> OutputPaths:
+        endings = {
+            "output": "" if self.format == "masks" else f".{self.format}",
+            "save_probabilities": "_probabilities",
+            "save_uncertainty": "_uncertainty.nii.gz",
+            "save_contours": "_contours.nii.gz",
+            "report": ".html",
+        }
+        folders: dict[str, Any] = {option: getattr(self.outputs, option) for option in endings}
+        return replace(self.outputs, **{o: f and f / f"{name}{endings[o]}" for o, f in folders.items()})
+
+
+@dataclass(eq=False)
+class BatchCase:
+    """One target, and how far it has come: done if it has a provenance, failed if it has an error."""
+
+    name: str
+    task: Task | None = None
+    provenance: dict[str, Any] | None = None
+    error: str | None = None
+
+
+def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
+    """Check all that can be checked before the work. What concerns one target alone fails only that one."""
+    shared = replace(batch.paths, mask=None, exclude=())
+    common = shared.open()
+    listed, registered = _list(batch, common)
+    if registered and (batch.work or batch.resolution):
+        raise UsageError(
+            "--work and --resolution are for registration, and these atlases are not registered again."
+        )
+    work = None if registered else batch.work or batch.outputs.output / "work"
+    digests = _Digests(batch.state / "digests.json")
+    settings = (__version__, batch.recipe.describe(), batch.outputs.flatten, registered, batch.resolution)
+    common_digest = digests.of_atlases(common), digests.of([shared.label_table, shared.aliases])
+    read = [
+        batch.targets,
+        *shared.files(common),
+        *(file for each in listed.values() for file in each.target),
+    ]
+
+    def examine(name: str) -> BatchCase:
+        try:
+            paths = _with_masks(listed[name], name)
+            own = Inputs([], []) if common.atlases else InputPaths(atlases=paths.atlases).open()
+            masks = [paths.mask, *(path for _, path in paths.exclude)]
+            images = [_image_files(path) for path in (*paths.target, *masks)]
+            read.extend([*(file for files in images for file in files), *InputPaths().files(own)])
+            contents = common_digest, digests.of_atlases(own), [*map(digests.of, images)]
+        except (AtlasfuseError, OSError) as error:
+            return BatchCase(name, error=str(error))
+        outputs = batch.outputs_of(name)
+        # Each output counts by its name, so that a file left by other options is not taken for current.
+        asked = [label for label, _ in paths.exclude], [file.name for file in outputs.files()]
+        fingerprint = hashlib.sha256(repr((settings, asked, contents)).encode()).hexdigest()
+        record = batch.state / "cases" / f"{name}.json"
+        task = Task(name, paths, batch.recipe, outputs, work, batch.resolution, fingerprint, record)
+        return BatchCase(name, task, task.provenance())
+
+    cases = workers.map(examine, listed, "Checking the inputs")
+    pending = [case.task for case in cases if case.task and not case.provenance]
+    check_outputs([batch.summary, *(file for task in pending for file in task.outputs.files())], read)
+    _check_apart(batch)
+    if pending and batch.outputs.save_contours:
+        pending[0].outputs.check(shared, common, batch.recipe)
+    if save:
+        digests.save()
+    return cases
+
+
+def _list(batch: Batch, common: Inputs) -> tuple[dict[str, InputPaths], bool]:
+    """Each target's paths, and whether its atlases are registered to it."""
+    if common.atlases:
+        # A lattice in common proves nothing: many collections give every scan the same origin and spacing.
+        if not batch.registered and not common.atlases[0].images:
+            raise UsageError(
+                "the atlases have no images, so they cannot be registered. "
+                "If they share the targets' space already, give --registered."
+            )
+        targets = list_targets(batch.targets)
+        return {name: replace(batch.paths, target=files) for name, files in targets.items()}, batch.registered
+    folders = [path for path in entries(batch.targets) if path.is_dir()] if batch.targets.is_dir() else []
+    if not any((folder / "labels").is_dir() for folder in folders):
+        raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
+    log.info("Taking %s as cases whose atlases are registered already.", batch.targets)
+    return {
+        folder.name: replace(
+            batch.paths, target=[list_cases(folder).get("target", folder / "target.nii.gz")], atlases=folder
+        )
+        for folder in folders
+    }, True
+
+
+def _with_masks(paths: InputPaths, name: str) -> InputPaths:
+    def own(mask: Path) -> Path:
+        found = list_cases(mask).get(name) if mask.is_dir() else mask
+        if found is None:
+            raise AtlasfuseError(f"{mask} has no mask named {name}. Add one for each target.")
+        return found
+
+    exclude = [(label, own(zone)) for label, zone in paths.exclude]
+    return replace(paths, mask=paths.mask and own(paths.mask), exclude=exclude)
+
+
+def _image_files(path: Path | None) -> list[Path]:
+    """A DICOM folder's files are listed without parsing them, which would slow every rerun."""
+    if path is None:
+        return []
+    return [path, *sorted(path.rglob("*"))] if path.is_dir() else list(open_image(path).files)
+
+
+def _check_apart(batch: Batch) -> None:
+    """Labels among the scans or the atlases would replace them, or be taken for them by the next run."""
+    sets = {path.resolve() for path in (batch.targets, batch.paths.atlases) if path}
+    masks = [batch.paths.mask, *(zone for _, zone in batch.paths.exclude)]
+    read_whole = {path.resolve() for path in masks if path}
+    if batch.targets.is_dir() and not any(map(_has_role, entries(batch.targets))):
+        read_whole.add(batch.targets.resolve())
+    for output in batch.outputs_of("x").files():
+        folder = output.parent.resolve()
+        if read_whole & {folder, folder.parent} or (folder.parent in sets and _has_role(folder)):
+            raise AtlasfuseError(
+                f"outputs in {output.parent} would be taken for inputs by the next run. Write them elsewhere."
+            )
+
+
+def _has_role(path: Path) -> bool:
+    return path.name.lower().removesuffix("tr") in ("images", "labels", "coverage")
+
+
+class _Digests:
+    """Digests of files' contents, computed again only for files whose size or times have changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.known: dict[str, list[Any]] = read_state(path).get("files", {})
+        self.changed = False
+
+    def of(self, files: Iterable[Path | None]) -> list[tuple[str, str] | None]:
+        """A name counts too, for a mask's is that of its structure."""
+        return [(file.name, self._digest(file)) if file and file.is_file() else None for file in files]
+
+    def of_atlases(self, inputs: Inputs) -> str:
+        contents = [
+            (
+                a.name,
+                a.subject,
+                [source and self.of(source.files) for source in (*a.images, a.labels, a.coverage)],
+            )
+            for a in inputs.atlases
+        ]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def save(self) -> None:
+        if self.changed:
+            write_state(self.path, {"files": dict(sorted(self.known.items()))})
+
+    def _digest(self, file: Path) -> str:
+        status, key = file.stat(), str(file.absolute())
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        if self.known.get(key, [])[:-1] != stamp:
+            self.known[key] = [*stamp, file_digest(file)]
+            self.changed = True
+        return str(self.known[key][-1])

@@ -1,0 +1,170 @@
+"""`crossval`: segments every fold with every method, keeps the results to resume from, and ranks them."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from atlasfuse import __version__
+from atlasfuse.catalog import Recipe
+from atlasfuse.errors import AtlasfuseError, UsageError, collected_warnings, log
+from atlasfuse.evaluate.cohort import Cohort
+from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
+from atlasfuse.io.outputs import check_outputs, provenance_path, write_text
+from atlasfuse.io.segmentations import open_segmentation, write_segmentation
+from atlasfuse.io.store import file_digest
+from atlasfuse.jobs.crossval.folds import Fold, Folds, open_folds
+from atlasfuse.jobs.evaluate.inputs import Pairing, Trial
+from atlasfuse.jobs.evaluate.run import Scoring, measure_cohort, save
+from atlasfuse.jobs.fuse import InputPaths, describe, provenance_text
+from atlasfuse.pipeline.prepare import prepare
+from atlasfuse.pipeline.run import run
+from atlasfuse.runtime.workers import Workers
+
+REPORTS = "results.csv", "results.json", "report.html"
+_EXTENSIONS = ".nii.gz", ".seg.nrrd"  # for structures that are known by value, and by name
+
+
+def cross_validate(
+    atlases: Path,
+    methods: Sequence[str],
+    settings: Mapping[str, Any],
+    register: bool | None,
+    scoring: Scoring,
+    output: Path,
+    workers: Workers,
+) -> tuple[Cohort, str]:
+    """Returns the measurements and the command line of the best method."""
+    found = open_folds(atlases)
+    imaged = any(fold.inputs.target and fold.inputs.atlases[0].images for fold in found.folds)
+    contest = Contest.parse(methods or (WITH_IMAGES if imaged else LABELS_ONLY), **settings)
+    for method, recipe in contest.recipes.items():
+        if recipe.images != "none" and not any(fold.inputs.target for fold in found.folds):
+            raise UsageError(f"{atlases} has no images, which {method} needs. Try {', '.join(LABELS_ONLY)}.")
+    if register is None and not found.aligned:
+        log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
+    register = not found.aligned if register is None else register
+    runner = _Runner(contest.recipes, scoring, register, output, workers)
+    reports = [output / name for name in REPORTS]
+    sources = [source for fold in found.folds for source in (fold.truth, *fold.inputs.sources())]
+    files = {atlases, *scoring.files, *(file for source in sources for file in source.files)}
+    labels = [
+        path for fold in found.folds for method in contest.recipes for path in runner.paths(fold, method)
+    ]
+    check_outputs([*reports, *labels], files)
+
+    pairing = Pairing(list(contest.recipes), problems=list(found.problems))
+    for number, fold in enumerate(found.folds, 1):
+        log.info("%s (%d of %d)", fold.case, number, len(found.folds))
+        results = dict(runner.segment(fold, pairing.problems))
+        opened = {
+            method: open_segmentation(results[method]) for method in contest.recipes if method in results
+        }
+        pairing.trials.append(Trial(fold.case, fold.truth, opened, next(iter(fold.inputs.target), None)))
+    cohort = measure_cohort(pairing, scoring, workers)
+    best, *others = cohort.ranking
+    subjects = {fold.case: fold.subject for fold in found.folds if fold.subject}
+    cohort = replace(cohort, subjects=subjects, pairs=contest.pairs or [(best, other) for other in others])
+    command = _command(contest.recipes[best], atlases, found, register, scoring)
+    described = {method: recipe.describe() for method, recipe in contest.recipes.items()}
+    cohort = save(cohort, pairing.trials, scoring, reports, workers, methods=described, command=command)
+    return cohort, command
+
+
+def _command(recipe: Recipe, atlases: Path, found: Folds, register: bool, scoring: Scoring) -> str:
+    inputs = found.folds[0].inputs
+    words = ["atlasfuse", "segment" if register else "fuse", *["--target", "IMAGE"] * len(inputs.target)]
+    words += ["--atlases", str(atlases) if found.leave_one_out else "SET", *recipe.arguments()]
+    for flag, path in ("--label-table", scoring.label_table), ("--aliases", scoring.aliases):
+        words += [flag, str(path)] if path else []
+    return shlex.join([*words, "-o", "LABELS"])
+
+
+@dataclass(frozen=True)
+class _Runner:
+    recipes: Mapping[str, Recipe]
+    scoring: Scoring
+    register: bool
+    output: Path
+    workers: Workers
+    _digests: dict[Path, str] = field(default_factory=dict)
+
+    def paths(self, fold: Fold, method: str) -> list[Path]:
+        """Where a result may lie."""
+        folder = self.output / "segmentations" / method.replace(":", ",")
+        return [folder / f"{fold.case}{extension}" for extension in _EXTENSIONS]
+
+    def segment(self, fold: Fold, problems: list[str]) -> Iterator[tuple[str, Path]]:
+        """Each method's result, which is computed unless an earlier run left it. Failures join `problems`."""
+        keys = {method: self._key(fold, recipe) for method, recipe in self.recipes.items()}
+        kept = {method: path for method in keys if (path := self._kept(fold, method, keys[method]))}
+        yield from kept.items()
+        if len(kept) == len(keys):
+            return
+        table, aliases = self.scoring.naming
+        inputs = replace(fold.inputs, table=table, aliases=aliases)
+        paths = InputPaths(
+            [Path(s.name) for s in inputs.target],
+            None,
+            (),
+            None,
+            (),
+            self.scoring.label_table,
+            self.scoring.aliases,
+        )
+        listed = paths.describe(inputs)
+        with _noted(problems, fold.case):
+            with collected_warnings() as common:
+                if self.register:
+                    from atlasfuse.pipeline.align import register_atlases
+
+                    warped = register_atlases(
+                        inputs.target, inputs.atlases, work=self.output, workers=self.workers
+                    )
+                    inputs = replace(inputs, atlases=warped)
+                fold.truth.grid.check_on(inputs.reference.grid, fold.truth.name, inputs.reference.name)
+                prepared = prepare(inputs, self.recipes.values(), self.workers)
+            for method in (method for method in keys if method not in kept):
+                with _noted(problems, f"{fold.case}, {method}"):
+                    with collected_warnings() as own:
+                        result = run(prepared, self.recipes[method])
+                        provenance = describe(result, self.recipes[method], listed, [*common, *own])
+                    path = self.paths(fold, method)[prepared.named]
+                    write_segmentation(path, result.segmentation)
+                    provenance["resume"] = [keys[method], file_digest(path)]
+                    write_text(provenance_path(path), provenance_text(provenance))
+                    yield method, path
+
+    def _key(self, fold: Fold, recipe: Recipe) -> str:
+        """A digest of all that decides a result: the contents of the files, and not their names or dates."""
+        groups = [*(source.files for source in fold.inputs.sources()), self.scoring.files]
+        contents = [[self._input_digest(file) for file in files if file.is_file()] for files in groups]
+        # In a folder of masks, though, the names are the structures.
+        names = [[file.name for file in atlas.labels.files] for atlas in fold.inputs.atlases]
+        facts = __version__, recipe.describe(), self.register, bool(fold.inputs.mask), contents, names
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def _input_digest(self, file: Path) -> str:
+        if file not in self._digests:
+            self._digests[file] = file_digest(file)
+        return self._digests[file]
+
+    def _kept(self, fold: Fold, method: str, key: str) -> Path | None:
+        for path in self.paths(fold, method):
+            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+                if json.loads(provenance_path(path).read_bytes())["resume"] == [key, file_digest(path)]:
+                    return path
+        return None
+
+
+@contextmanager
+def _noted(problems: list[str], where: str) -> Iterator[None]:
+    """One bad case does not stop the others."""
+    try:
+        yield
+    except AtlasfuseError as error:
+        problems.append(f"{where}: {error}")

@@ -1,0 +1,1 @@
+"""The one flow, from a target and its atlases to a judged result."""

@@ -1,0 +1,175 @@
+"""Fills cases with voxels: the atlases' labels as codes, then their images, each file read once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from atlasfuse.core.case import Case
+from atlasfuse.core.intensity import Scale, sample_points, standardise
+from atlasfuse.core.scores import ABSTAIN, CODE
+from atlasfuse.core.structures import Atlas
+from atlasfuse.core.volume import Array, Grid, Source, Volume
+from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import bool_1d, u16_1d
+from atlasfuse.runtime.workers import Workers
+
+
+@dataclass(eq=False)
+class Loading:
+    """A case on its way in. Its atlases are in an order that their content decides."""
+
+    case: Case
+    atlases: Sequence[Atlas]
+    keys: Sequence[int] = ()  # what they are sorted by
+
+    def disputed_voxels(self) -> int:
+        """Estimated from every third voxel along each axis."""
+        sample = self.case.codes[:, ::3, ::3, ::3]
+        return int(np.mean((sample != sample[0]).any(0)) * self.case.codes[0].size)
+
+    def finished(self) -> Case:
+        case = self.case
+        case.workers.map(
+            lambda i: _abstain_outside(self.atlases[i], case.grid, case.codes[i]), range(len(self.keys))
+        )
+        return _without_blanks(case, self.atlases, self.keys)
+
+
+def load_labels(atlases: Sequence[Atlas], maps: Sequence[Volume], grid: Grid, workers: Workers) -> Loading:
+    keys = workers.map(_outline_digest, maps)
+    order = sorted(range(len(maps)), key=keys.__getitem__)
+    values, labels = _stack_labels([maps[i] for i in order], grid, workers)
+    case = Case(grid, values, tuple(atlases[i].name for i in order), labels, workers=workers)
+    return Loading(case, [atlases[i] for i in order], sorted(keys))
+
+
+def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]], workers: Workers) -> None:
+    """Give each case the target's channels, and those of its atlases if they have any."""
+    points = [_sample_points(loading.case) for loading in loadings]
+    targets = [np.empty((len(channels), *loading.case.shape), np.int16) for loading in loadings]
+    scales: list[list[Scale]] = [[] for _ in loadings]
+    for c, source in enumerate(channels):
+        volume = source.read()
+        for n, loading in enumerate(loadings):
+            scales[n].append(standardise(volume, loading.case.grid, points[n], targets[n][c])[0])
+    del volume
+    if all(target.min() == target.max() for target in targets):
+        raise AtlasfuseError(f"{channels[0].name} is blank where the atlases have their structures.")
+    places: dict[Atlas, list[tuple[int, int]]] = {}
+    for n, loading in enumerate(loadings):
+        imaged = [atlas for atlas in loading.atlases if atlas.images]
+        images = np.empty((len(imaged), *targets[n].shape), np.int16) if imaged else None
+        loading.case = replace(
+            loading.case, target=targets[n], images=images, hounsfield=scales[n][0].hounsfield
+        )
+        for i, atlas in enumerate(imaged):
+            places.setdefault(atlas, []).append((n, i))
+
+    def load(atlas: Atlas) -> None:
+        for c, source in enumerate(atlas.images):
+            volume = source.read()
+            for n, i in places[atlas]:
+                case = loadings[n].case
+                target, images = case.intensities()
+                missing = standardise(volume, case.grid, points[n], images[i, c], scales[n][c])[1]
+                if missing is not None:
+                    # Where the target is empty too, as around a masked brain, background is a real vote.
+                    case.codes[i][missing & (case.codes[i] == 0) & (target[c] > target[c].min())] = ABSTAIN
+
+    workers.map(load, places, "Reading images")
+
+
+def _sample_points(case: Case) -> tuple[Array, ...]:
+    foreground = np.zeros(case.shape, bool)
+    case.workers.spans(
+        lambda a, b: np.not_equal(case.codes[:, a:b].max(0), 0, out=foreground[a:b]), case.shape[0], 4
+    )
+    return sample_points(foreground)
+
+
+def extent(atlas: Atlas) -> Source[Volume]:
+    """The coverage of an atlas that records none: its image, for labels may be cropped to the structures."""
+    grid = (atlas.images[0] if atlas.images else atlas.labels).grid
+    return Source(atlas.name, grid, lambda: Volume(np.broadcast_to(True, grid.shape), grid))
+
+
+def _outline_digest(labels: Volume) -> int:
+    """Depends on where labels change, and not on their values or on how they were stored."""
+    array = labels.on(labels.grid.canonical()).array
+    return crc32(np.packbits(np.ascontiguousarray(array[1:] != array[:-1])), crc32(str(array.shape).encode()))
+
+
+def _stack_labels(maps: list[Volume], grid: Grid, workers: Workers) -> tuple[Array, Array]:
+    """The label values, and (N, Z, Y, X) codes."""
+    large = None
+    if any(labels.array.itemsize > 1 and labels.array.max() >= ABSTAIN for labels in maps):
+        large = np.unique(np.concatenate([[0], *workers.map(lambda m: np.unique(m.array).astype(int), maps)]))
+        if large.size > ABSTAIN:
+            raise AtlasfuseError(f"the atlases have {large.size} labels; the limit is {ABSTAIN}.")
+    stack = np.zeros((len(maps), *grid.shape), CODE)
+    seen = np.zeros((len(maps), ABSTAIN), bool)
+
+    def place(i: int) -> None:
+        if overlap := maps[i].overlap(grid):
+            stack[i][overlap[0]] = overlap[1] if large is None else np.searchsorted(large, overlap[1])
+        _mark_present(stack[i].ravel(), seen[i])
+
+    workers.map(place, range(len(maps)))
+    seen[:, 0] = True
+    present = np.flatnonzero(seen.any(0))
+    if present[-1] >= present.size:
+        codes = (np.cumsum(seen.any(0)) - 1).astype(CODE)
+        workers.map(lambda labels: _recode(labels.ravel(), codes), stack)
+    return present if large is None else large[present], stack
+
+
+def _abstain_outside(atlas: Atlas, grid: Grid, labels: Array) -> None:
+    covered = (atlas.coverage or extent(atlas)).read().on(grid).array
+    if any(covered.strides) and not covered.all():
+        labels[covered == 0] = ABSTAIN
+
+
+def _without_blanks(case: Case, atlases: Sequence[Atlas], keys: Sequence[int]) -> Case:
+    """Drop atlases with a blank image, and settle the order of those whose outlines are the same."""
+    order, images = list(range(len(atlases))), case.images
+    if images is not None:
+        blank = case.workers.map(lambda image: all(c.min() == c.max() for c in image), images)
+        if all(blank):
+            raise AtlasfuseError(f"{atlases[0].images[0].name} and all other atlas images are blank.")
+        for atlas in (atlas for atlas, is_blank in zip(atlases, blank, strict=True) if is_blank):
+            log.warning(
+                "Atlas %s is blank: %s has one value. It is left out.", atlas.name, atlas.images[0].name
+            )
+        order = [i for i in order if not blank[i]]
+    if len(set(keys)) < len(keys):
+        order.sort(key=lambda i: (keys[i], 0 if images is None else crc32(images[i]), crc32(case.codes[i])))
+    if order == list(range(len(atlases))):
+        return case
+    names = tuple(case.names[i] for i in order)
+    images = None if images is None else _reordered(images, order)
+    return replace(case, names=names, codes=_reordered(case.codes, order), images=images)
+
+
+def _reordered(stack: Array, order: Sequence[int]) -> Array:
+    """`stack[order]` in place, because a second stack may not fit in memory."""
+    held = list(range(len(stack)))
+    for place, wanted in enumerate(order):
+        if (now := held.index(wanted)) != place:
+            stack[[place, now]] = stack[[now, place]]
+            held[place], held[now] = held[now], held[place]
+    return stack[: len(order)]
+
+
+@kernel
+def _mark_present(values: u16_1d, seen: bool_1d) -> None:
+    for value in values:
+        seen[value] = True
+
+
+@kernel
+def _recode(values: u16_1d, codes: u16_1d) -> None:
+    for v in range(values.size):
+        values[v] = codes[values[v]]

@@ -1,0 +1,202 @@
+"""From sources to cases: checks every header, then reads only the box around the structures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from atlasfuse.catalog import Recipe
+from atlasfuse.core.case import Case
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.layers import label_map, overlaps, plan_groups
+from atlasfuse.core.naming import name_key, unify
+from atlasfuse.core.radius import Radius
+from atlasfuse.core.scores import CODE
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels
+from atlasfuse.pipeline.memory import check_memory
+from atlasfuse.runtime.workers import Workers
+
+MARGIN_VOXELS, MARGIN_MM = 8, 12.0  # of image kept around the structures: the larger of the two
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """One case for each group of structures that is fused separately; usually there is one."""
+
+    grid: Grid  # of the result
+    cases: tuple[Case, ...]
+    structures: Mapping[int, Structure]
+    named: bool
+    overlap: tuple[int, int] | None  # two labels that share voxels in some atlas
+
+
+def prepare(
+    inputs: Inputs, recipes: Iterable[Recipe], workers: Workers, wanted: frozenset[str] = frozenset()
+) -> Prepared:
+    """Load what these recipes need. `wanted` names the by-products that their stages should keep."""
+    recipes = list(recipes)
+    inputs = _checked(inputs, recipes)
+    read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
+    segmentations = unify(read, inputs.table, inputs.aliases)
+    labelled = [i for i, s in enumerate(segmentations) if any(layer.array.any() for layer in s.layers)]
+    if not labelled:
+        raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
+    for i in sorted(set(range(len(segmentations))) - set(labelled)):
+        log.warning(
+            "Atlas %s is blank: %s has no labels. It is left out.",
+            inputs.atlases[i].name,
+            inputs.atlases[i].labels.name,
+        )
+    atlases, segmentations = [inputs.atlases[i] for i in labelled], [segmentations[i] for i in labelled]
+    cases = _load(replace(inputs, atlases=atlases), segmentations, recipes, workers)
+    structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
+    zones = _exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
+    cases = [_constrained(case, inputs, zones, wanted) for case in cases]
+    overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
+    return Prepared(inputs.reference.grid, tuple(cases), structures, segmentations[0].named, overlap)
+
+
+def prepare_proposed(
+    inputs: Inputs,
+    name: str,
+    proposed: Sequence[tuple[Array, Volume]],
+    recipe: Recipe,
+    workers: Workers,
+    wanted: frozenset[str] = frozenset(),
+) -> Prepared:
+    """For scores from elsewhere: each layer's label values, and its winners, which stand in for an atlas."""
+    grid, loadings = inputs.reference.grid, []
+    for values, labels in proposed:
+        box = _work_box(grid, [labels], [recipe])
+        codes = np.ascontiguousarray(np.searchsorted(values, labels.on(box).array), CODE)
+        loadings.append(Loading(Case(box, values, (name,), codes[None], workers=workers), []))
+    load_images(loadings, inputs.target, workers)
+    cases = [loading.case for loading in loadings]
+    present = {int(value) for case in cases for value in case.values[1:]}
+    structures = {value: inputs.table.get(value, Structure(f"Label_{value}")) for value in sorted(present)}
+    zones = _exclusion_zones(inputs, structures, present)
+    overlap = next(iter(overlaps(Segmentation(grid, tuple(labels for _, labels in proposed)))), None)
+    cases = [_constrained(case, inputs, zones, wanted) for case in cases]
+    return Prepared(grid, tuple(cases), structures, False, overlap)
+
+
+def _load(
+    inputs: Inputs, segmentations: Sequence[Segmentation], recipes: Sequence[Recipe], workers: Workers
+) -> list[Case]:
+    """A case for each layer. Memory is checked before each of the two large allocations."""
+    layers, whole = plan_groups(segmentations), inputs.reference.grid
+    maps = [[label_map(segmentations[i], layer.labels) for i in layer.atlases] for layer in layers]
+    grids = [_work_box(whole, of_layer, recipes) for of_layer in maps]
+    boxes = [(len(layer.atlases), *grid.shape) for layer, grid in zip(layers, grids, strict=True)]
+    channels = len(inputs.atlases[0].images)
+    reading = min(workers.threads, len(inputs.atlases)) * math.prod(whole.shape) * bool(channels)
+    check_memory(recipes, boxes, [0] * len(boxes), channels, reading)
+    loadings = [
+        load_labels([inputs.atlases[i] for i in layer.atlases], of_layer, grid, workers)
+        for layer, of_layer, grid in zip(layers, maps, grids, strict=True)
+    ]
+    check_memory(recipes, boxes, [loading.disputed_voxels() for loading in loadings], channels, reading)
+    if inputs.target:
+        load_images(loadings, inputs.target, workers)
+    return [loading.finished() for loading in loadings]
+
+
+def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
+    """Refuse what headers show to be wrong, and set aside the images that no recipe reads."""
+    if not inputs.atlases:
+        raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
+    reference = inputs.reference
+    for source in inputs.sources():
+        source.grid.check_on(reference.grid, source.name, "the target" if inputs.target else reference.name)
+    sizes = {atlas.images[0].grid.canonical().shape for atlas in inputs.atlases if atlas.images}
+    if len(sizes) > max(2, len(inputs.atlases) / 2):
+        log.warning(
+            "The atlases differ in size. If they are not registered to the target, use 'atlasfuse segment'."
+        )
+    imageless = [atlas for atlas in inputs.atlases if not atlas.images]
+    for recipe in recipes:
+        if recipe.images in ("target", "all") and not inputs.target:
+            raise UsageError(f"{recipe.name} compares intensities, so it needs --target.")
+        if recipe.images == "all" and imageless:
+            raise AtlasfuseError(
+                f"{imageless[0].labels.name} has no image, which {recipe.name} needs. "
+                "Add the images, or choose a method that uses labels alone, such as mv."
+            )
+    needs = {stage.images for recipe in recipes for stage in recipe.stages} | {r.images for r in recipes}
+    if "all" in needs or ("optional" in needs and inputs.target and not imageless):
+        for atlas in inputs.atlases:
+            if len(atlas.images) != len(inputs.target):
+                raise AtlasfuseError(
+                    f"atlas {atlas.name} has {len(atlas.images)} image channel(s) and the target has "
+                    f"{len(inputs.target)}. Give --target once for each channel, in the atlases' order."
+                )
+        return inputs
+    if "optional" in needs and len(imageless) < len(inputs.atlases):
+        cause = f"{imageless[0].labels.name} has no image" if inputs.target else "there is no --target"
+        log.warning("The atlases' images are not used, because %s.", cause)
+    unread = [replace(atlas, images=(), coverage=atlas.coverage or extent(atlas)) for atlas in inputs.atlases]
+    checked = replace(inputs, atlases=unread, target=inputs.target if "target" in needs else ())
+    vars(checked)["reference"] = reference
+    return checked
+
+
+def _trimmed(segmentation: Segmentation) -> Segmentation:
+    return replace(segmentation, layers=tuple(layer.trimmed() for layer in segmentation.layers))
+
+
+def _work_box(target: Grid, maps: Sequence[Volume], recipes: Sequence[Recipe]) -> Grid:
+    whole = target.canonical()
+    boxes = [box for labels in maps if (box := clip_box(labels.grid.box_in(whole), whole.shape))]
+    margin = np.maximum(MARGIN_VOXELS, np.ceil(MARGIN_MM / np.array(whole.spacing) - 0.01)).astype(int)
+    spacing = [edge if size > 1 else np.inf for edge, size in zip(whole.spacing, whole.shape, strict=True)]
+    for recipe in recipes:
+        for stage in recipe.stages:
+            radii = [value for value in recipe.settings(stage).values() if isinstance(value, Radius)]
+            reach = sum(np.array(radius.voxels(spacing, target.anatomical_axes)) for radius in radii)
+            margin = np.maximum(margin, reach)
+    return whole.crop(grow_box(union_box(boxes or [(slice(0, 1),) * 3]), margin.tolist(), whole.shape))
+
+
+def _exclusion_zones(
+    inputs: Inputs, structures: Mapping[int, Structure], values: set[int]
+) -> list[tuple[int, Source[Volume]]]:
+    by_name = {name_key(structure.name): label for label, structure in structures.items()}
+    zones = []
+    for label, zone in inputs.exclusions:
+        value = int(label) if str(label).isdecimal() else by_name.get(name_key(str(label)))
+        if value == 0:
+            raise UsageError(
+                "--exclude cannot bar the background, which is what a barred label gives way to."
+            )
+        if value is None or value not in values:
+            raise AtlasfuseError(
+                f"--exclude names label {label} for {zone.name}, but no atlas has that label."
+            )
+        zones.append((value, zone))
+    return zones
+
+
+def _constrained(
+    case: Case, inputs: Inputs, zones: Sequence[tuple[int, Source[Volume]]], wanted: frozenset[str]
+) -> Case:
+    def inside(source: Source[Volume]) -> Array:
+        return np.ascontiguousarray(np.abs(source.read().on(case.grid).array) > 0)
+
+    mask = inside(inputs.mask) if inputs.mask else None
+    if inputs.mask and mask is not None and not mask.any():
+        raise AtlasfuseError(f"{inputs.mask.name} is empty where the atlases have their structures.")
+    excluded: dict[int, Array] = {}
+    for value, zone in zones:
+        for code in np.flatnonzero(case.values == value).tolist():
+            excluded[code] = excluded.get(code, False) | inside(zone)
+    whole = inputs.reference.grid
+    case = replace(
+        case, stored_axes=whole.anatomical_axes, voxels_outside=math.prod(whole.shape) - case.codes[0].size
+    )
+    return replace(case, mask=mask, excluded=excluded, wanted=wanted, store=inputs.store)

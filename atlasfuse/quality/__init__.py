@@ -1,0 +1,1 @@
+"""Judges atlases and results without a truth."""

@@ -1,0 +1,7 @@
+"""The array type of all annotations."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]

@@ -1,0 +1,71 @@
+"""The types of kernels' parameters, and how their values reach machine code. Arrays are in C order."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from atlasfuse.runtime.arrays import Array
+
+f32_1d = Annotated[Array, np.float32, 1]
+f32_2d = Annotated[Array, np.float32, 2]
+f32_3d = Annotated[Array, np.float32, 3]
+f32_4d = Annotated[Array, np.float32, 4]
+f32_5d = Annotated[Array, np.float32, 5]
+f64_1d = Annotated[Array, np.float64, 1]
+f64_2d = Annotated[Array, np.float64, 2]
+f64_3d = Annotated[Array, np.float64, 3]
+i16_1d = Annotated[Array, np.int16, 1]
+i16_2d = Annotated[Array, np.int16, 2]
+i16_3d = Annotated[Array, np.int16, 3]
+i16_5d = Annotated[Array, np.int16, 5]
+i32_1d = Annotated[Array, np.int32, 1]
+i32_2d = Annotated[Array, np.int32, 2]
+i32_3d = Annotated[Array, np.int32, 3]
+i64_1d = Annotated[Array, np.int64, 1]
+i64_2d = Annotated[Array, np.int64, 2]
+u8_1d = Annotated[Array, np.uint8, 1]
+u8_2d = Annotated[Array, np.uint8, 2]
+u8_3d = Annotated[Array, np.uint8, 3]
+u16_1d = Annotated[Array, np.uint16, 1]
+u16_2d = Annotated[Array, np.uint16, 2]
+u16_3d = Annotated[Array, np.uint16, 3]
+u16_4d = Annotated[Array, np.uint16, 4]
+u32_1d = Annotated[Array, np.uint32, 1]
+bool_1d = Annotated[Array, np.bool_, 1]
+bool_2d = Annotated[Array, np.bool_, 2]
+bool_3d = Annotated[Array, np.bool_, 3]
+Triple = tuple[int, ...]  # three of them: a shape, a position or a radius, as z, y, x
+
+SCALARS: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_uint8}
+
+
+def members(parameter: Any) -> list[Any]:
+    """The types in a tuple or NamedTuple type."""
+    if parameter == Triple:
+        return [int] * 3
+    return list(get_args(parameter) or get_type_hints(parameter, include_extras=True).values())
+
+
+@functools.cache
+def flattener(parameter: Any) -> Callable[[Any], list[Any]]:
+    """A function that checks a value against this type, and gives the machine words that numba expects."""
+    if parameter in SCALARS:
+        return lambda value: [SCALARS[parameter](value)]
+    if get_origin(parameter) is Annotated:
+        return functools.partial(_flatten_array, *parameter.__metadata__)
+    parts = [flattener(member) for member in members(parameter)]
+    return lambda values: [word for part, value in zip(parts, values, strict=True) for word in part(value)]
+
+
+def _flatten_array(dtype: Any, dimensions: int, array: Array) -> list[Any]:
+    if array.dtype != dtype or array.ndim != dimensions or not array.flags.c_contiguous:
+        raise TypeError(
+            f"a kernel expected a C-ordered {dimensions}D {dtype.__name__} array, "
+            f"not {array.dtype} of shape {array.shape} and strides {array.strides}"
+        )
+    # No reference count and no parent; then the size, item size, address, shape and strides.
+    words = 0, 0, array.size, array.itemsize, array.ctypes.data, *array.shape, *array.strides
+    return list(map(ctypes.c_int64, words))
