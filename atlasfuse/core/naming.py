@@ -118,10 +118,12 @@ def _choose_values(
 def _describe(seen: Sequence[Structure], listed: Structure | None) -> Structure:
     """The table's name and colour, else the commonest among the files, else the first in sorted order."""
     names, colors = sorted(each.name for each in seen), sorted(each.color for each in seen if each.color)
+    kinds = sorted(each.kind for each in seen if each.kind)
     listed = listed or Structure("")
     return Structure(
         listed.name or max(names, key=names.count),
         listed.color or max(colors, key=colors.count, default=None),
+        listed.kind or max(kinds, key=kinds.count, default=""),
     )
 
 

@@ -10,10 +10,14 @@ from atlasfuse.core.volume import Grid, Source, Volume
 
 @dataclass(frozen=True)
 class Structure:
-    """What a label stands for. The colour is red, green and blue from 0 to 255."""
+    """What a label stands for. The colour is red, green and blue from 0 to 255.
+
+    `kind` is DICOM's RT ROI Interpreted Type (ORGAN, PTV, SUPPORT...) in upper case, or '' if unknown.
+    """
 
     name: str
     color: tuple[int, int, int] | None = None
+    kind: str = ""
 
 
 @dataclass(frozen=True, eq=False)

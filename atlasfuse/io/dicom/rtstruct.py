@@ -82,6 +82,10 @@ def _rois(dataset: Any) -> list[_Roi]:
     if any(element.length > len(element.value or b"") for element in dataset.elements() if _is_raw(element)):
         raise EOFError
     drawn = {int(item.ReferencedROINumber): item for item in dataset.ROIContourSequence}
+    kinds = {
+        item.get("ReferencedROINumber"): str(item.get("RTROIInterpretedType") or "").strip().upper()
+        for item in dataset.get("RTROIObservationsSequence") or ()
+    }
     rois = []
     for roi in dataset.StructureSetROISequence:
         number = int(roi.ROINumber)
@@ -91,7 +95,9 @@ def _rois(dataset: Any) -> list[_Roi]:
         if contours or not listed:
             shades = [min(max(int(part), 0), 255) for part in item.get("ROIDisplayColor") or ()]
             color = (shades[0], shades[1], shades[2]) if len(shades) == 3 else None
-            structure = Structure(roi.get("ROIName", "").strip() or f"Label_{number}", color)
+            structure = Structure(
+                roi.get("ROIName", "").strip() or f"Label_{number}", color, kinds.get(number, "")
+            )
             frame = roi.get("ReferencedFrameOfReferenceUID", "")
             rois.append(_Roi(number, structure, frame, [points for points in contours if len(points) > 2]))
     return rois
