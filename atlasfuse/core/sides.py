@@ -29,6 +29,7 @@ def split_side(name: str) -> tuple[Side, str]:
     `ctx-rh-insula` gives ("right", "ctx-insula"). `Vertebra_L1` and `Lung L+R` have no side.
     """
     text = unicodedata.normalize("NFKC", name)
+    found: list[tuple[Side, re.Match[str]]]
     found = [(side, word) for word in _WORD.finditer(text) if (side := _side(word))]
     if not found and (word := _RUN_TOGETHER.search(text)):
         found = [(_WORDS[word[0].lower()], word)]
