@@ -68,7 +68,8 @@ def evaluate(
       atlasfuse evaluate labels.nii.gz truth.nii.gz
       atlasfuse evaluate jlf/ lwv/ truth/ --target images/ -o scores.csv -o report.html
     """
-    from atlasfuse.jobs.evaluate.run import Scoring, check_complete, evaluate_files
+    from atlasfuse.jobs.evaluate.run import check_complete, evaluate_files
+    from atlasfuse.jobs.evaluate.scoring import Scoring
     from atlasfuse.report.tables import rows_table, summary_table, summary_text
 
     cohort = evaluate_files(results, truth, target, folders, take(Scoring, options), outputs, workers)

@@ -1,7 +1,7 @@
 """Measurements of several cases and methods, their summaries, and paired comparisons.
 
-A case's score is the mean over the structures that its truth has, missed ones included. A method's score
-is the mean over cases.
+A case's score is the mean over the structures that its truth has, missed ones included; its overlap
+scores take in the invented ones too. A method's score is the mean over cases.
 """
 
 from __future__ import annotations
@@ -91,10 +91,10 @@ class Cohort:
         return index
 
     def scores(self, method: str, metric: str, label: int | None = None) -> dict[str, float]:
-        """Each case's score, or its value for one label. A case whose truth lacks that is left out."""
+        """Each case's score, or its value for one label. A case with nothing to count is left out."""
         scored = defaultdict(list)
         for _, case, structure in self._rows_of[method, label]:
-            if structure.in_truth:
+            if structure.counts_in(metric):
                 scored[case].append(structure.values[metric])
         return {case: math.fsum(values) / len(values) for case, values in scored.items()}
 
@@ -102,17 +102,25 @@ class Cohort:
         return Spread.of(self.scores(method, metric, label).values())
 
     def statuses(self, method: str, label: int | None = None) -> Counter[str]:
-        return Counter(row.structure.status for row in self._rows_of[method, label])
+        """How many structures have each status, and how many of the extra ones are "invented"."""
+        found = [row.structure for row in self._rows_of[method, label]]
+        return Counter([*(s.status for s in found), *("invented" for s in found if s.invented)])
 
     @cached_property
     def ranking(self) -> list[str]:
         """By mean Dice, best first. A case that a method lacks counts as 0, so that failing cannot pay."""
-        return sorted(self.results, key=lambda method: -math.fsum(self.scores(method, "dice").values()))
+
+        def mean_dice(method: str) -> float:
+            scores = self.scores(method, "dice")
+            lacking = len(self.cases) - len(self.results[method])
+            return math.fsum(scores.values()) / (len(scores) + lacking or 1)
+
+        return sorted(self.results, key=mean_dice, reverse=True)
 
     def worst(self, method: str) -> list[Row]:
-        """A method's rows from the lowest Dice up, but for the absent structures."""
+        """A method's rows from the lowest Dice up, then those never contoured. Absent ones are left out."""
         rows = [row for row in self.rows(method) if row.structure.status != "absent"]
-        return sorted(rows, key=lambda row: (row.structure.values["dice"], not row.structure.in_truth))
+        return sorted(rows, key=lambda row: row.structure.badness)
 
     @cached_property
     def comparisons(self) -> list[Comparison]:

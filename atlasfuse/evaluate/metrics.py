@@ -1,7 +1,7 @@
 """Every metric of every structure, for one result against one truth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from atlasfuse.evaluate.runs import NO_RUNS, count_components, paint, runs_box, 
 from atlasfuse.evaluate.surfaces import SurfaceMeter
 from atlasfuse.runtime.workers import Workers
 
+_OVERLAPS = "dice", "jaccard", "precision", "surface_dice"
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -22,6 +24,7 @@ class Measurement:
     label: int
     name: str
     values: dict[str, float]
+    invented: bool = False  # the result has it, and the truth is a label map that says it is not there
 
     @property
     def title(self) -> str:
@@ -37,6 +40,15 @@ class Measurement:
             return "ok" if self.values["result_ml"] else "missed"
         return "extra" if self.values["result_ml"] else "absent"
 
+    @property
+    def badness(self) -> tuple[bool, float]:
+        """Sorts the worst first, and those that the truth never contoured last."""
+        return not self.counts_in("dice"), self.values["dice"]
+
+    def counts_in(self, metric: str) -> bool:
+        """Is it part of this metric's means? An invented structure has no surface or volume to match."""
+        return self.in_truth or (self.invented and metric in _OVERLAPS)
+
 
 def absent(label: int, name: str) -> Measurement:
     """A structure that neither the result nor the truth has."""
@@ -50,11 +62,13 @@ def measure(
     *,
     convention: str = "deepmind",
     tolerance: float = DEFAULT_TOLERANCE,
+    covered: Container[int] = (),
     workers: Workers | None = None,
 ) -> list[Measurement]:
     """Compare structures of equal label value, in ascending order. Distances and `tolerance` are in mm.
 
     The two may be any crops and orientations of one lattice; each is background outside its own grid.
+    A label map speaks for every label. A named truth speaks for those that it contours and those `covered`.
     """
     check_settings(convention, tolerance)
     workers = workers or Workers(1)
@@ -69,9 +83,8 @@ def measure(
         name = names.get(label, "")
         if label not in found and label not in true:
             return absent(label, name)
-        return Measurement(
-            label, name, _compare(found.get(label, NO_RUNS), true.get(label, NO_RUNS), grid, meter)
-        )
+        values = _compare(found.get(label, NO_RUNS), true.get(label, NO_RUNS), grid, meter)
+        return Measurement(label, name, values, label not in true and (label in covered or not truth.named))
 
     return workers.map(one, sorted({*found, *true, *listed}))
 

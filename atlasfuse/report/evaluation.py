@@ -26,8 +26,9 @@ from atlasfuse.report.plots import box_plot
 _RESULT_COLOR, _TRUTH_COLOR = "#ffc400", "#00a2f0"  # apart for colour-blind readers too
 _MOST_PLOTS, _WORST_CASES, _LONG_TABLE, _MOST_ROWS = 8, 10, 25, 5000
 _MEANS = (
-    "Mean (SD) over cases. A case's score is the mean over the structures in its truth. A missed structure "
-    "counts with Dice 0 and an infinite distance. Extra structures, which the truth lacks, are only counted."
+    "Mean (SD) over cases. A case's score is the mean over its structures. A missed one counts with Dice 0 "
+    "and an infinite distance. An invented one, which a label map of the truth lacks, counts with Dice 0. "
+    "Extra ones have a name that the truth never contoured, and are left out."
 )
 _BOXES = "Boxes span the quartiles, with a bar at the median. Whiskers reach the last value within 1.5 IQR."
 _TESTS = (
@@ -66,6 +67,7 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
             "Summary",
             table(*tables.summary_table(cohort)),
             note(_MEANS),
+            bullets(tables.remarks(cohort)),
             by_structure,
             join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
         ),
@@ -83,6 +85,8 @@ def _headlines(cohort: Cohort, best: str) -> Iterator[tuple[object, str]]:
     yield METRICS["hd95"].text(hd95.median), "median HD95 mm"
     counts = cohort.statuses(best)
     yield f"{counts['missed']} of {counts['ok'] + counts['missed']}", "structures missed"
+    if counts["invented"]:
+        yield counts["invented"], "structures invented"
     yield len(cohort.results[best]), "case" if len(cohort.results[best]) == 1 else "cases"
 
 
@@ -130,7 +134,7 @@ def _worst(cohort: Cohort, figures: Sequence[tuple[Row, Html]]) -> Iterator[Html
     for (method, case, structure), planes in figures:
         numbers = [f"{METRICS[m].title} {METRICS[m].text(structure.values[m])}" for m in ("dice", "hd95")]
         facts = [case, *[method] * (len(cohort.results) > 1), *numbers]
-        status = "" if structure.status == "ok" else f" ({structure.status})"
+        status = "" if structure.status == "ok" else f" ({tables.status_text(structure)})"
         yield figure(tag("b", structure.title, status), " · ", " · ".join(facts), planes=planes)
 
 

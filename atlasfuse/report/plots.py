@@ -60,8 +60,8 @@ def _ticks(values: Array) -> list[float]:
     """Round numbers that span the finite values, with room after them if some are infinite."""
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    if high - low < 1e-4:
-        low, high = 0, high or 1
+    if high - low <= 1e-4 * abs(high):
+        low, high = sorted((0, high or 1))
     rough = (high - low) / 6
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)

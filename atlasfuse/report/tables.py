@@ -3,20 +3,27 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from atlasfuse import __version__
 from atlasfuse.evaluate.cohort import Cohort, Row
-from atlasfuse.evaluate.columns import CONVENTIONS, METRICS
+from atlasfuse.evaluate.columns import CONVENTIONS, METRICS, rounded, size_text
+from atlasfuse.evaluate.metrics import Measurement
 
-FORMAT = 1  # of the JSON file
-COLUMNS = "case", "label", "name", "status", *METRICS, "method", "convention", "tolerance"
+FORMAT = 2  # of the JSON file; in format 1, no mean counts an invented structure
+COLUMNS = "case", "label", "name", "status", *METRICS, "method", "convention", "tolerance", "invented"
 BRIEF = "dice", "sensitivity", "hausdorff", "hd95", "modified_hausdorff", "assd", "surface_dice"
-STATUSES = "ok", "missed", "extra", "absent"
+STATUSES = "ok", "missed", "extra", "absent", "invented"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # and the stray bytes of a file's name
 _SUMMARISED = "dice", "sensitivity", "surface_dice", "hd95", "modified_hausdorff", "components"
+
+
+def printable(value: object) -> str:
+    """A name cannot send control codes to the terminal."""
+    return _CONTROL.sub("?", normalize("NFC", str(value)))
 
 
 class Table(NamedTuple):
@@ -26,11 +33,8 @@ class Table(NamedTuple):
     flagged: Sequence[bool] = ()
 
     def __str__(self) -> str:
-        """In aligned columns. A name cannot send control codes to the terminal."""
-        cells = [
-            [_CONTROL.sub("?", normalize("NFC", str(value))) for value in row]
-            for row in (self.header, *self.rows)
-        ]
+        """In aligned columns."""
+        cells = [[*map(printable, row)] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         line = "  ".join(f"{{:{'<' if i < self.text else '>'}{width}}}" for i, width in enumerate(widths))
         return "\n".join(line.format(*row) for row in cells)
@@ -43,6 +47,10 @@ def definitions(cohort: Cohort) -> str:
     )
 
 
+def status_text(structure: Measurement) -> str:
+    return "invented" if structure.invented else structure.status
+
+
 def rows_table(cohort: Cohort, rows: Sequence[Row], metrics: Iterable[str] = BRIEF) -> Table:
     """One line for each structure. The method and the case are shown where there are several."""
     shown = [len(cohort.results) > 1, len(cohort.cases) > 1, True, any(r.structure.name for r in rows), True]
@@ -53,7 +61,10 @@ def rows_table(cohort: Cohort, rows: Sequence[Row], metrics: Iterable[str] = BRI
     return Table(
         line(("Method", "Case", "Label", "Name", "Status"), (METRICS[m].title for m in metrics)),
         [
-            line((method, case, s.label, s.name, s.status), (METRICS[m].text(s.values[m]) for m in metrics))
+            line(
+                (method, case, s.label, s.name, s.status),
+                (METRICS[m].text(s.values[m]) for m in metrics),
+            )
             for method, case, s in rows
         ],
         sum(shown),
@@ -69,11 +80,10 @@ def summary_table(cohort: Cohort, labels: Sequence[int | None] = (None,)) -> Tab
             counts = cohort.statuses(method, label)
             names = [method] if label is None else [cohort.structures[label], method]
             figures = [mean_and_sd(cohort, method, metric, label) for metric in _SUMMARISED]
-            rows.append(
-                [*names, cohort.spread(method, "dice", label).n, counts["missed"], counts["extra"], *figures]
-            )
-            flagged.append(counts["missed"] > 0)
-    header = ["Structure"] * by_label + ["Method", "Cases", "Missed", "Extra"]
+            faults = counts["missed"], counts["invented"], counts["extra"] - counts["invented"]
+            rows.append([*names, cohort.spread(method, "dice", label).n, *faults, *figures])
+            flagged.append(any(faults[:2]))
+    header = ["Structure"] * by_label + ["Method", "Cases", "Missed", "Invented", "Extra"]
     return Table(header + [METRICS[metric].title for metric in _SUMMARISED], rows, 1 + by_label, flagged)
 
 
@@ -100,12 +110,37 @@ def comparison_table(cohort: Cohort, metrics: Sequence[str]) -> Table:
 
 
 def _signed(difference: float) -> str:
-    return "-" if math.isnan(difference) else f"{difference:+.4f}"
+    return "+" * (difference >= 0) + size_text(difference, 4)
+
+
+def remarks(cohort: Cohort) -> list[str]:
+    """One sentence for each kind of structure that only one side has. Each structure is named once."""
+    kinds: dict[str, Callable[[Measurement], bool]] = {
+        "Missed, and counted as Dice 0": lambda s: s.status == "missed",
+        "Invented, and counted as Dice 0": lambda s: s.invented,
+        "Never contoured in the truth, and left out": lambda s: s.status == "extra" and not s.invented,
+    }
+    sentences = []
+    for kind, applies in kinds.items():
+        cases = defaultdict(set)
+        for row in cohort.rows():
+            if applies(row.structure):
+                cases[row.structure.title].add(row.case)
+        if cases:
+            listed = (title + _in_cases(own) * (len(cohort.cases) > 1) for title, own in cases.items())
+            sentences.append(f"{kind}: {', '.join(listed)}.")
+    return sentences
+
+
+def _in_cases(cases: Collection[str]) -> str:
+    return f" ({', '.join(sorted(cases))})" if len(cases) <= 2 else f" ({len(cases)} cases)"
 
 
 def summary_text(cohort: Cohort) -> str:
     """The ranked methods and their comparison by Dice."""
-    parts = [f"Mean (SD) over cases, of the mean over the truth's structures:\n{summary_table(cohort)}"]
+    parts = [f"Mean (SD) over cases, of the mean over structures:\n{summary_table(cohort)}"]
+    if listed := remarks(cohort):
+        parts.append("\n".join(map(printable, listed)))
     if cohort.comparisons:
         parts.append(str(comparison_table(cohort, ["dice"])))
     return "\n\n".join([*parts, definitions(cohort)])
@@ -123,6 +158,7 @@ def records(cohort: Cohort) -> list[list[Any]]:
             method,
             cohort.convention,
             cohort.tolerance,
+            s.invented,
         ]
         for method, case, s in cohort.rows()
     ]
@@ -156,7 +192,7 @@ def cohort_json(cohort: Cohort, **more: Any) -> str:
 
 
 def _rounded(value: float) -> float | None:
-    return None if math.isnan(value) else round(value, 6)
+    return None if math.isnan(value) else rounded(value)
 
 
 def _strict(value: Any) -> Any:

@@ -1,9 +1,12 @@
 """Small files for the tests of `evaluate` and `crossval`, and running a command in this process."""
 
 import csv
+import json
+from pathlib import Path
 
 import nibabel
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from atlasfuse.cli import main
@@ -13,6 +16,13 @@ def cli(*arguments, status=0):
     done = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
     assert done.exit_code == status, done.output
     return done
+
+
+def evaluated(*arguments, status=0):
+    """The rows of out.csv, the contents of out.json, and the run. There is an out.html too."""
+    done = cli("evaluate", *arguments, "-o", "out.csv", "-o", "out.json", "-o", "out.html", status=status)
+    document = json.loads(Path("out.json").read_text("utf-8"), parse_constant=pytest.fail)
+    return rows_of(Path("out.csv")), document, done
 
 
 def save(path, array, spacing=(1, 1, 2)):

@@ -64,6 +64,15 @@ def test_a_method_cannot_win_by_failing_on_the_hard_case():
     assert Cohort({"fails": {"a": easy}, "tries": {"a": easy, "b": hard}}).ranking == ["tries", "fails"]
 
 
+def test_inventing_in_a_case_whose_truth_is_empty_cannot_pay():
+    invented = Measurement(1, "", scored(1, 0, truth=0).values, invented=True)
+    results = {
+        "invents": {"a": [scored(1, 0.81)], "b": [invented]},
+        "plain": {"a": [scored(1, 0.8)], "b": [absent(1, "")]},
+    }
+    assert Cohort(results).ranking == ["plain", "invents"]
+
+
 def test_rescans_make_one_pair():
     results = {
         m: {f"scan{i}": [scored(1, 0.5 + gain * i)] for i in range(1, 7)}

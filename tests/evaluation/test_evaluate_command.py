@@ -1,10 +1,9 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from evaluation_files import blocks, cli, rows_of, save
+from evaluation_files import blocks, cli, evaluated, rows_of, save
 
 PEER = Path(__file__).parents[2] / "benchmarks" / "peers" / "surface_distance_script.py"
 
@@ -12,15 +11,6 @@ PEER = Path(__file__).parents[2] / "benchmarks" / "peers" / "surface_distance_sc
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def evaluated(*arguments, status=0):
-    done = cli("evaluate", *arguments, "-o", "out.csv", "-o", "out.json", "-o", "out.html", status=status)
-    return (
-        rows_of(Path("out.csv")),
-        json.loads(Path("out.json").read_text("utf-8"), parse_constant=pytest.fail),
-        done,
-    )
 
 
 def test_two_files():
@@ -33,7 +23,7 @@ def test_two_files():
         ("r", "3", "extra", "0.0", "inf"),
     ]
     summary = document["summary"][0]
-    assert (summary["dice"]["mean"], summary["hd95"]["mean"], summary["missed"]) == (0.25, "inf", 1)
+    assert (summary["dice"]["mean"], summary["hd95"]["mean"], summary["missed"]) == (0.5 / 3, "inf", 1)
     assert rows[0]["convention"] == document["convention"] == "medpy"
     assert "medpy convention" in Path("out.html").read_text("utf-8") and not done.stdout
 

@@ -154,7 +154,7 @@ def test_storage_order_crops_and_threads_change_nothing(seed, order, flips):
 @given(seeds)
 def test_dice_per_label_is_the_definition(seed):
     result, truth = noise(seed, values=(0, 1, 5, 70000)), noise(seed + 1)
-    pairs = {label: (result == label, truth == label) for label in (1, 2035, 70000)}
+    pairs = {label: (result == label, truth == label) for label in (1, 5, 2035, 70000)}
     expected = {label: 2 * (a & b).sum() / (a.sum() + b.sum()) for label, (a, b) in pairs.items()}
     assert dice_per_label(result, truth) == pytest.approx(expected)
 

@@ -15,6 +15,7 @@ from atlasfuse.io.labels import read_mask
 from atlasfuse.io.paths import is_dicom, stem
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_header, open_image
+from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Pairing:
     def add(self, case: str, truth: Path, results: Mapping[str, Path], target: Path | None) -> None:
         self.files += filter(None, (truth, *results.values(), target))
         image = self._attempt(lambda: open_image(target)) if target else None
-        true = self._attempt(lambda: _open_truth(truth, results, image))
+        true = self._attempt(lambda: open_truth(truth, results.values(), image.grid if image else None))
         if true is None:
             return
         if image:
@@ -47,7 +48,7 @@ class Pairing:
         opened = {
             method: source
             for method, path in results.items()
-            if (source := self._attempt(partial(_open_result, path, true)))
+            if (source := self._attempt(partial(open_result, path, true)))
         }
         self.trials.append(Trial(case, true, opened, image))
 
@@ -98,23 +99,6 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
         found = {method: cases[case] for method, cases in listed.items() if case in cases}
         pairing.add(case, path, found, images[case][0] if case in images else None)
     return pairing
-
-
-def _open_truth(
-    truth: Path, results: Mapping[str, Path], image: Source[Volume] | None
-) -> Source[Segmentation]:
-    """An RTSTRUCT has no grid: it takes the image's, that of the series beside it, or else a result's."""
-    try:
-        return open_segmentation(truth, reference=image.grid if image else None)
-    except AtlasfuseError:
-        volumes = [path for path in results.values() if path.is_dir() or not is_dicom(path)]
-        if image or not volumes or truth.is_dir() or not is_dicom(truth):
-            raise
-        return open_segmentation(truth, reference=open_segmentation(volumes[0]).grid)
-
-
-def _open_result(path: Path, truth: Source[Segmentation]) -> Source[Segmentation]:
-    return _on_grid(open_segmentation(path, reference=truth.grid), truth)
 
 
 def _on_grid(source: Source, truth: Source[Segmentation]) -> Source:

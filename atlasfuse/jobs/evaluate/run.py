@@ -4,60 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from atlasfuse.core.layers import present_labels
-from atlasfuse.core.naming import name_key, unify
+from atlasfuse.core.naming import name_key
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.evaluate.cohort import Cohort, Row
-from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
-from atlasfuse.evaluate.metrics import Measurement, absent, check_settings, measure
+from atlasfuse.evaluate.metrics import Measurement, absent
 from atlasfuse.evaluate.runs import NO_RUNS, structure_runs
-from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import check_outputs, write_text
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial, pair_files
+from atlasfuse.jobs.evaluate.scoring import Scoring
 from atlasfuse.report.evaluation import evaluation_report, picture
 from atlasfuse.report.page import Html
 from atlasfuse.report.pictures import MOST_PICTURES
 from atlasfuse.report.tables import COLUMNS, cohort_json, records
 from atlasfuse.runtime.workers import Workers
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How structures are matched and measured."""
-
-    convention: str = "deepmind"
-    tolerance: float = DEFAULT_TOLERANCE
-    label_table: Path | None = None
-    aliases: Path | None = None
-
-    def __post_init__(self) -> None:
-        check_settings(self.convention, self.tolerance)
-
-    @cached_property
-    def naming(self) -> tuple[Mapping[int, Structure], Mapping[str, str]]:
-        table = read_label_table(self.label_table) if self.label_table else {}
-        return table, read_aliases(self.aliases) if self.aliases else {}
-
-    def matched(self, result: Segmentation, truth: Segmentation) -> list[Segmentation]:
-        """The two with one label for each structure. A plain mask goes with a sole named structure."""
-        table, aliases = self.naming
-        if result.named != truth.named:
-            named, plain = (result, truth) if result.named else (truth, result)
-            labels = present_labels(plain)
-            if len(named.structures) == len(labels) == 1 and labels[0] not in table:
-                table = {labels[0]: next(iter(named.structures.values()))}
-        return unify([result, truth], table, aliases)
-
-    @property
-    def files(self) -> list[Path]:
-        return [path for path in (self.label_table, self.aliases) if path]
 
 
 def evaluate_files(
@@ -97,13 +62,9 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
                 else:
                     result = source.read()
                 try:
-                    pair = scoring.matched(result, truth)
+                    found[method] = result.named or truth.named, scoring.measure(result, truth, inner)
                 except AtlasfuseError as error:
                     raise AtlasfuseError(f"{source.name} against {trial.truth.name}: {error}") from None
-                rows = measure(
-                    *pair, convention=scoring.convention, tolerance=scoring.tolerance, workers=inner
-                )
-                found[method] = pair[0].named, rows
             except AtlasfuseError as error:
                 problems.append(str(error))
         return found, problems
@@ -169,7 +130,7 @@ def save(
         worst = [row for m in pictured for row in cohort.worst(m)[: MOST_PICTURES // len(pictured)]]
         drawn = workers.map(lambda trial: _draw(trial, worst, scoring), trials, "Drawing")
         figures = [figure for own, _ in drawn for figure in own]
-        figures.sort(key=lambda figure: figure[0].structure.values["dice"])
+        figures.sort(key=lambda figure: figure[0].structure.badness)
         cohort = replace(cohort, problems=[*cohort.problems, *(text for _, own in drawn for text in own)])
     for path in outputs:
         if path.suffix.lower() == ".csv":
