@@ -19,8 +19,8 @@ from atlasfuse.pipeline.run import Result, run, score_case
 
 
 def scored(result, truth):
-    """Of the truth's structures."""
-    return {m.label: m.values for m in atlasfuse.compare(result, truth) if m.in_truth}
+    """Of the truth's structures and the invented ones."""
+    return {m.label: m.values for m in atlasfuse.compare(result, truth) if m.counts_in("dice")}
 
 
 def means(metrics, found):
@@ -86,7 +86,11 @@ def measure_cohort(name, folder, estimates):
                 others[part] = run(replace(result.prepared, cases=(case,)), Recipe())
             found["named"].append(set(case.names[:3]) <= set(others[part].details["atlases_left_out"]))
         everyone = {"auto": metrics} | {part: scored(other, truth) for part, other in others.items()}
-        common = [label for label in metrics if all(np.isfinite(m[label]["hd95"]) for m in everyone.values())]
+        common = [
+            label
+            for label in metrics
+            if all(label in m and np.isfinite(m[label]["hd95"]) for m in everyone.values())
+        ]
         for part, each in everyone.items():
             found[part].append(means(each, common))
     return {part: np.mean(values, 0) for part, values in found.items()}

@@ -63,7 +63,7 @@ def phantom_case(name, shape, spacing=None, atlases=12, structures=5, seed=0):
 
 
 def mean_dice(result, truth):
-    """Of two files, over the truth's labels, as peers.csv has it."""
+    """Of two files, over the labels of either: an invented one counts as 0."""
     import numpy as np
 
     from atlasfuse.core.layers import label_map
@@ -72,8 +72,7 @@ def mean_dice(result, truth):
 
     segmentations = [open_segmentation(Path(path)).read() for path in (result, truth)]
     found, true = (label_map(s).on(segmentations[1].grid).array for s in segmentations)
-    dice = dice_per_label(found, true)
-    return float(np.mean([dice[label] for label in np.unique(true).tolist() if label]))
+    return float(np.mean([*dice_per_label(found, true).values()]))
 
 
 def table(title, header, rows):

@@ -76,10 +76,9 @@ def variants(folder, method):
     for width, balance in itertools.product(BLURS, BALANCES):
         stages.append(("blur", {"blur_sigma": width * scale, "balance": balance}))
     true = truth.array.astype(np.uint16)
-    labels = np.unique(true)[1:].tolist()
     found = (run(prepared, Recipe(method, refine=name, options=options)).labels for name, options in stages)
     dices = (dice_per_label(volume.on(truth.grid).array, true) for volume in found)
-    return [np.mean([dice[label] for label in labels]) for dice in dices]
+    return [np.mean([*dice.values()]) for dice in dices]
 
 
 def variance():
