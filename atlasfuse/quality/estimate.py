@@ -9,6 +9,7 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.structures import Structure
 from atlasfuse.core.volume import Array
+from atlasfuse.evaluate.columns import rounded
 from atlasfuse.fusion.voting import vote
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d, f64_2d, i64_1d, u16_1d
@@ -38,7 +39,7 @@ def assess(
         {
             "label": label,
             "name": names[label].name if label in names else "",
-            "volume_ml": round(int(sizes[code]) * case.grid.voxel_ml, 6),
+            "volume_ml": rounded(int(sizes[code]) * case.grid.voxel_ml),
             "estimated_dice": round(float(dice[code]), 3) if known and fits else None,
             "review": bool(not fits or not sizes[code] or (known and dice[code] < REVIEW_BELOW)),
         }

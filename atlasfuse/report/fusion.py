@@ -5,6 +5,7 @@ from typing import Any
 
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Volume
+from atlasfuse.evaluate.columns import size_text
 from atlasfuse.evaluate.runs import structure_runs
 from atlasfuse.io.formats.slicer import default_color
 from atlasfuse.report.page import Html, bullets, cards, figure, folded, key, note, page, section, table, tag
@@ -67,12 +68,12 @@ def _estimate(structure: Mapping[str, Any]) -> str:
 
 def _caption(structure: Mapping[str, Any]) -> str:
     estimate = "" if structure["estimated_dice"] is None else f", estimated Dice {_estimate(structure)}"
-    return f"{structure['volume_ml']:.2f} ml{estimate}{', to review' * structure['review']}"
+    return f"{size_text(structure['volume_ml'])} ml{estimate}{', to review' * structure['review']}"
 
 
 def _structures(listed: Sequence[Mapping[str, Any]], keys: Sequence[Html]) -> Html:
     rows = [
-        (name, s["label"], f"{s['volume_ml']:.2f}", _estimate(s), "review" * s["review"])
+        (name, s["label"], size_text(s["volume_ml"]), _estimate(s), "review" * s["review"])
         for s, name in zip(listed, keys, strict=True)
     ]
     header = "Structure", "Label", "Volume ml", "Estimated Dice", "Flag"
