@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 from pathlib import Path
 
 
@@ -22,8 +21,7 @@ def cgroup_settings(name: str, version_1: str) -> list[str]:
 def available_threads() -> int:
     """The processors that CPU affinity, Slurm and cgroup quotas leave to this process."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    if os.environ.get("SLURM_CPUS_PER_TASK", "").isdigit():
-        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    limits.append(_slurm("CPUS_PER_TASK") or limits[0])
     for setting in cgroup_settings("cpu.max", "cpu.cfs_quota_us"):
         quota, period, *_ = *setting.split(), "100000"  # version 1 keeps its period, by default this, apart
         if quota.isdigit():
@@ -33,11 +31,18 @@ def available_threads() -> int:
 
 def available_memory() -> int:
     """The bytes that the machine, cgroups, Slurm and `ulimit -v` allow this process."""
-    limits = [
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        resource.getrlimit(resource.RLIMIT_AS)[0],
-    ]
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    if hasattr(psutil, "RLIMIT_AS"):
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
     limits += [int(text) for text in cgroup_settings("memory.max", "memory.limit_in_bytes") if text.isdigit()]
-    if os.environ.get("SLURM_MEM_PER_NODE", "").isdigit():
-        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
+    per_cpu = _slurm("MEM_PER_CPU") * (_slurm("CPUS_ON_NODE") or _slurm("CPUS_PER_TASK") or 1)
+    limits.append((_slurm("MEM_PER_NODE") or per_cpu) << 20)
     return min(limit for limit in limits if limit > 0)
+
+
+def _slurm(name: str) -> int:
+    """A number that Slurm tells its job, or 0."""
+    text = os.environ.get(f"SLURM_{name}", "")
+    return int(text) if text.isdigit() else 0

@@ -11,15 +11,23 @@ the bound lowers the energy. Single changes that the bound hides are made afterw
 
 from typing import NamedTuple
 
-import maxflow
 import numpy as np
 
 from atlasfuse.core.scores import group_by
 from atlasfuse.core.volume import Array
+from atlasfuse.errors import AtlasfuseError
 from atlasfuse.fusion.mrf.energy import local_energy, neighbor, pair_cost
 from atlasfuse.fusion.mrf.field import Field
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
+
+try:
+    import maxflow
+except ImportError:
+    raise AtlasfuseError(
+        "--mrf and --method prior need PyMaxflow, which is missing: it has no wheel for some platforms. "
+        "With a C++ compiler installed, run: pip install 'PyMaxflow>=1.3.2'. Nothing else needs it."
+    ) from None
 
 _MOST_SWEEPS = 4
 _ENOUGH = 0.01  # a sweep that gains less than this share of what the first gained is the last

@@ -12,18 +12,21 @@ allocate nothing (so no `np.zeros`, array arithmetic or array-to-slice assignmen
 arrays. They are serial; `Workers` runs them side by side.
 
 Importing numba and loading its own cache takes 0.6 s, more than a small case's whole fusion. So numba
-only compiles; `jit.cache` keeps the machine code and LLVM alone loads it.
+only compiles; `jit.cache` keeps the machine code and LLVM alone loads it. That short cut is checked
+against numba's own dispatch whenever something is compiled, and gives way to it if they differ.
+With NUMBA_DISABLE_JIT=1 kernels run as Python, for a debugger.
 """
 
-import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
-from types import GenericAlias
 from typing import Any, TypeVar, cast, get_type_hints
 
-from atlasfuse.runtime.jit import cache
-from atlasfuse.runtime.jit.types import SCALARS, flattener
+import numpy as np
+
+from atlasfuse.runtime.jit import cache, key
+from atlasfuse.runtime.jit.types import Kernel, Widening, converting
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,7 +35,7 @@ _lock = threading.Lock()
 
 def step(function: F) -> F:
     """Let kernels call this function."""
-    cache.STEPS.append(function)
+    key.STEPS.append(function)
     return function
 
 
@@ -40,20 +43,18 @@ def kernel(function: F, *, reassociate: bool = False) -> F:
     """Run this function as machine code."""
 
     @functools.cache
-    def prepare() -> tuple[Callable[..., int], Callable[[Any], list[Any]], Any]:
+    def prepare() -> Callable[..., Any]:
         *parameters, returns = get_type_hints(function, include_extras=True).values()
-        native = cache.load(function, parameters, returns, reassociate)
-        return native, flattener(GenericAlias(tuple, tuple(parameters))), returns
+        declared = Kernel(function, parameters, returns, reassociate)
+        if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+            return converting(np.errstate(all="ignore")(function), declared, Widening)
+        return cache.load(declared)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         with _lock:
-            native, flatten, returns = prepare()
-        # numba's calling convention: a status comes back, and the result and any exception go to pointers.
-        result = SCALARS.get(returns, ctypes.c_void_p)()
-        if native(ctypes.byref(result), ctypes.byref(ctypes.c_void_p()), *flatten(arguments)) > 0:
-            raise RuntimeError(f"the kernel {function.__name__} raised an exception")
-        return result.value if returns in SCALARS else None
+            run = prepare()
+        return run(*arguments)
 
     return cast(F, call)
 

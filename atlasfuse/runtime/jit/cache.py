@@ -9,44 +9,89 @@ import ctypes
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
+
+import numpy as np
 
 from atlasfuse import __version__
 from atlasfuse.errors import log
+from atlasfuse.runtime.jit.key import fingerprint
+from atlasfuse.runtime.jit.types import SCALARS, Kernel, Triple, flattener, i16_2d
 
-STEPS: list[Callable[..., Any]] = []
 _engines: list[Any] = []  # machine code lives as long as its engine
 _CHECKSUM_BYTES = 32
+_PATIENCE = 20.0  # seconds. Without flock, the lock of a killed process stays for ever.
 
 
-def load(
-    function: Callable[..., Any], parameters: list[Any], returns: Any, reassociate: bool
-) -> Callable[..., int]:
-    """The kernel as a C function, compiled now if no run has compiled it before."""
+def load(kernel: Kernel) -> Callable[..., Any]:
+    """The kernel as a Python function, compiled now if no run has compiled it before."""
+    name = f"{kernel.function.__name__}-{fingerprint(*kernel, _processor())}"
+    file = _folder() / name
+    if (content := _read(file)) is None:
+        from atlasfuse.runtime.jit import compiler
+
+        _announce()
+        try:
+            with _locked(file):
+                content = _read(file) or (_store(file, _compile(kernel)) if _loader_holds() else None)
+        except compiler.NeedsNumba as error:
+            log.warning("The kernel %s needs numba for %s, so it is slower to start.", name, error)
+        if content is None:
+            return compiler.dispatched(kernel, name)
+    return _link(kernel, content)
+
+
+def _compile(kernel: Kernel) -> bytes:
+    from atlasfuse.runtime.jit.compiler import standalone
+
+    symbol, module = standalone(kernel)
+    return symbol.encode() + b"\n" + _target_machine().emit_object(module)
+
+
+def _link(kernel: Kernel, content: bytes) -> Callable[..., Any]:
     import llvmlite.binding as llvm
 
-    file = _folder() / f"{function.__name__}-{_fingerprint(function.__module__)}"
-    content = _read(file)
-    if content is None:
-        _announce()
-        with _locked(file):
-            content = _read(file) or _store(file, _compile(function, parameters, returns, reassociate))
     symbol, code = content.split(b"\n", 1)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return ctypes.CFUNCTYPE(ctypes.c_int32)(engine.get_function_address(symbol.decode()))
+    native = ctypes.CFUNCTYPE(ctypes.c_int32)(engine.get_function_address(symbol.decode()))
+    flatten = flattener(GenericAlias(tuple, tuple(kernel.parameters)))
+
+    def call(*arguments: Any) -> Any:
+        # numba's calling convention: a status comes back, and the result and any exception go to pointers.
+        result = SCALARS.get(kernel.returns, ctypes.c_void_p)()
+        if native(ctypes.byref(result), ctypes.byref(ctypes.c_void_p()), *flatten(arguments)) > 0:
+            raise RuntimeError(f"the kernel {kernel.function.__name__} raised an exception")
+        return result.value if kernel.returns in SCALARS else None
+
+    return call
 
 
-def _compile(function: Callable[..., Any], parameters: list[Any], returns: Any, reassociate: bool) -> bytes:
-    from atlasfuse.runtime.jit.compiler import compile_kernel
+def _probe(array: Any, scale: float, place: Any, flag: bool) -> float:
+    """Depends on every word that it is passed, and follows no pointer: a wrong layout cannot crash it."""
+    total = array.ctypes.data % 65521 * scale + flag
+    for word in (array.size, array.itemsize, *array.shape, *array.strides, *place):
+        total = 3 * total + word
+    return total
 
-    symbol, module = compile_kernel(function, parameters, returns, reassociate, STEPS)
-    return symbol.encode() + b"\n" + _target_machine().emit_object(module)
+
+@functools.cache
+def _loader_holds() -> bool:
+    """Does machine code that we call ourselves give what numba's own dispatch gives?"""
+    from atlasfuse.runtime.jit.compiler import dispatched
+
+    probe = Kernel(_probe, [i16_2d, float, Triple, bool], float)
+    arguments = np.zeros((5, 7), np.int16), 0.5, (11, -13, 17), True
+    with contextlib.suppress(Exception):  # a later numba may have changed in any way
+        if _link(probe, _compile(probe))(*arguments) == dispatched(probe)(*arguments):
+            return True
+    log.info("This version of numba must load the kernels itself, so every run is slower to start.")
+    return False
 
 
 def _read(file: Path) -> bytes | None:
@@ -67,9 +112,9 @@ def _locked(file: Path) -> contextlib.ExitStack:
     from filelock import FileLock
 
     stack = contextlib.ExitStack()
-    with contextlib.suppress(OSError, NotImplementedError):  # unwritable, or a file system without locks
+    with contextlib.suppress(OSError, NotImplementedError):  # unwritable, no locks, or out of patience
         file.parent.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(f"{file}.lock"))
+        stack.enter_context(FileLock(f"{file}.lock", timeout=_PATIENCE))
     return stack
 
 
@@ -82,25 +127,6 @@ def _folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("ATLASFUSE_CACHE") or os.path.join(home, "atlasfuse")
     return Path(root, f"{__version__}-{_processor()[0]}")
-
-
-@functools.cache
-def _fingerprint(module: str) -> str:
-    """A digest of the processor, the compiler, and the source of every step that `module` can reach."""
-    import llvmlite
-
-    with_steps = {step.__module__ for step in STEPS}
-    reached, pending = set(), [module]
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            owners = (getattr(value, "__module__", "") for value in vars(sys.modules[name]).values())
-            pending += [owner for owner in owners if owner in with_steps]
-    files = [Path(sys.modules[name].__file__ or "") for name in sorted(reached)]
-    digest = hashlib.sha256(repr((module, _processor(), llvmlite.__version__)).encode())
-    for file in files + sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:20]
 
 
 @functools.cache

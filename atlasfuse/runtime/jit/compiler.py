@@ -1,5 +1,6 @@
-"""From a Python function to an object file. Only a cold cache imports this, and numba with it."""
+"""From a Python function to machine code. Only a cold cache imports this, and numba with it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Annotated, Any, get_origin
 
@@ -9,15 +10,11 @@ import numpy as np
 from numba.extending import register_jitable
 
 import atlasfuse.runtime.jit.vectors  # noqa: F401
-from atlasfuse.runtime.jit.types import members
+from atlasfuse.runtime.jit.key import STEPS
+from atlasfuse.runtime.jit.types import Kernel, converting, members
 
-# Without numba's runtime (_nrt) the code needs nothing of numba once it is compiled.
-_OPTIONS: dict[str, Any] = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
+# Without numba's runtime (_nrt) the code needs nothing of numba once it is compiled. Steps inherit that.
+_BARE: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean, type(None): numba.void}
 _registered: set[Callable[..., Any]] = set()
 
@@ -25,26 +22,50 @@ _registered: set[Callable[..., Any]] = set()
 llvm.set_option("", "-unroll-runtime=false")
 
 
-def compile_kernel(
-    function: Callable[..., Any],
-    parameters: list[Any],
-    returns: Any,
-    reassociate: bool,
-    steps: list[Callable[..., Any]],
-) -> tuple[str, llvm.ModuleRef]:
+class NeedsNumba(Exception):
+    """The code cannot run in a process that has not loaded numba, or be called as the loader calls it."""
+
+
+def dispatched(kernel: Kernel, cache_name: str | None = None) -> Callable[..., Any]:
+    """The reference path: the kernel through numba's own dispatch."""
+    compiled, signature = _jitted(kernel, nogil=True)
+    if cache_name:  # numba names its cache after the function, and would miss a change in another file
+        kernel.function.__qualname__ = cache_name.replace("-", "_")
+        with contextlib.suppress(RuntimeError):  # nowhere to write
+            compiled.enable_caching()
+    compiled.compile(signature)
+    compiled.disable_compile()
+    return converting(compiled, kernel)
+
+
+def standalone(kernel: Kernel) -> tuple[str, llvm.ModuleRef]:
     """The kernel's symbol, and optimised LLVM code that defines it."""
-    for step in steps:
-        if step not in _registered:
-            _registered.add(step)
-            register_jitable(forceinline=True, **_OPTIONS)(step)
-    signature = _numba_type(returns)(*map(_numba_type, parameters))
-    fastmath = {"reassoc", "nsz", "contract"} if reassociate else False
-    compiled = numba.njit(signature, fastmath=fastmath, **_OPTIONS)(function)
+    compiled, signature = _jitted(kernel, **_BARE)
+    compiled.compile(signature)
     module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
     for callee in module.functions:
-        if callee.is_declaration and callee.name.startswith(("numba", "NRT", "Py", "_Py")):
-            raise TypeError(f"the kernel {function.__name__} needs numba's runtime, for {callee.name}")
-    return compiled.overloads[signature.args].fndesc.llvm_func_name, module
+        if callee.is_declaration and callee.name.startswith(("numba", "NRT", "Py", "_Py", "__svml")):
+            raise NeedsNumba(callee.name)
+    symbol = compiled.overloads[signature.args].fndesc.llvm_func_name
+    if len(list(module.get_function(symbol).arguments)) != 2 + sum(map(_words, kernel.parameters)):
+        raise NeedsNumba("its arguments")
+    return symbol, module
+
+
+def _jitted(kernel: Kernel, **options: Any) -> tuple[Any, Any]:
+    for step in STEPS:
+        if step not in _registered:
+            _registered.add(step)
+            register_jitable(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)(step)
+    fastmath = {"reassoc", "nsz", "contract"} if kernel.reassociate else False
+    signature = _numba_type(kernel.returns)(*map(_numba_type, kernel.parameters))
+    return numba.njit(fastmath=fastmath, error_model="numpy", **options)(kernel.function), signature
+
+
+def _words(parameter: Any) -> int:
+    if get_origin(parameter) is Annotated:
+        return 5 + 2 * parameter.__metadata__[1]
+    return 1 if parameter in _SCALARS else sum(map(_words, members(parameter)))
 
 
 def _numba_type(parameter: Any) -> Any:

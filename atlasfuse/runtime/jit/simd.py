@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.runtime.arrays import Array
+from atlasfuse.runtime.jit.types import elements
 
 LANES = 16  # float32 in a cache line, and in the widest registers
 Vector = Any
@@ -24,23 +25,32 @@ def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+class _Lanes(np.ndarray):
+    """A value, as a register is: `a += b` leaves another name for `a` as it was."""
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return NotImplemented
+
+    __isub__ = __imul__ = __itruediv__ = __iadd__
+
+
 def load(array: Array, index: Index, lanes: int) -> Vector:
     """`lanes` consecutive elements from `index` on, as float32."""
-    return array.ravel()[np.ravel_multi_index(index, array.shape) :][:lanes].astype(np.float32)
+    return elements(array, index, lanes).astype(np.float32).view(_Lanes)
 
 
 def store(array: Array, index: Index, vector: Vector) -> None:
     """Write a vector into a float32 array from `index` on."""
-    array.ravel()[np.ravel_multi_index(index, array.shape) :][: len(vector)] = vector
+    elements(array, index, len(vector))[:] = vector
 
 
 def move(source: Array, index: Index, destination: Array, to: Index, lanes: int) -> None:
     """Copy `lanes` consecutive elements between arrays of one type."""
-    store(destination, to, source.ravel()[np.ravel_multi_index(index, source.shape) :][:lanes])
+    store(destination, to, elements(source, index, lanes))
 
 
 def splat(value: Any, lanes: int) -> Vector:
-    return np.full(lanes, value, np.float32)
+    return np.full(lanes, value, np.float32).view(_Lanes)
 
 
 def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
@@ -56,11 +66,11 @@ def inverse_root(vector: Vector) -> Vector:
 
 
 def if_greater(a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector:
-    return np.where(a > b, then, otherwise)
+    return np.asarray(np.where(a > b, then, otherwise)).view(_Lanes)
 
 
 def if_equal(a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector:
-    return np.where(a == b, then, otherwise)
+    return np.asarray(np.where(a == b, then, otherwise)).view(_Lanes)
 
 
 def less(a: Vector, b: Vector) -> int:
@@ -75,12 +85,12 @@ def rotate(vector: Vector) -> Vector:
 
 def fold(a: Vector, b: Vector) -> Vector:
     """The sums of neighbouring lanes: those of `a`, then those of `b`."""
-    return np.concatenate([a, b]).reshape(-1, 2).sum(1)
+    return np.concatenate([a, b]).reshape(-1, 2).sum(1).view(_Lanes)
 
 
 def largest(vector: Vector) -> Any:
-    return vector.max()
+    return np.float32(vector.max())
 
 
 def total(vector: Vector) -> Any:
-    return vector.sum()
+    return np.float32(vector.sum())
