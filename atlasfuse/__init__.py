@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from atlasfuse.core.structures import Segmentation, Structure
     from atlasfuse.core.volume import Grid, Volume
     from atlasfuse.errors import AtlasfuseError
-    from atlasfuse.pipeline.run import Result
+    from atlasfuse.pipeline.result import Result
     from atlasfuse.refine.sampling import sample_prior
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
 ]
 _MODULES = {
     "METHODS": "catalog",
+    "AtlasfuseError": "errors",
     "LabelScores": "core.scores",
     "Structure": "core.structures",
     "sample_prior": "refine.sampling",

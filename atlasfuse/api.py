@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from atlasfuse.catalog import DEFAULT_METHOD, Recipe
-from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.naming import unify
-from atlasfuse.core.structures import Atlas, Segmentation
-from atlasfuse.core.volume import Grid, Source, Volume, in_memory
-from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.atlas_sets import open_atlases
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Grid, Volume
+from atlasfuse.errors import UsageError
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.pipeline.prepare import prepare
-from atlasfuse.pipeline.run import Result, run
+from atlasfuse.jobs.request import Channels, Image, Labels, PathLike, Request, label_source, listed
+from atlasfuse.pipeline.result import Result
+from atlasfuse.pipeline.run import Job, run
+from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Progress, Workers
 
 if TYPE_CHECKING:
     from atlasfuse.evaluate.metrics import Measurement
-
-PathLike = str | os.PathLike[str]
-Image = PathLike | Volume
-Labels = PathLike | Volume | Segmentation
-Channels = Image | Sequence[Image] | None
 
 
 def read_image(path: PathLike) -> Volume:
@@ -61,7 +53,10 @@ def fuse(
     preset: str = "default",
     select: int | None = None,
     mask: Image | None = None,
-    exclude: Mapping[int, Image] | None = None,
+    exclude: Mapping[int | str, Image] | None = None,
+    label_table: PathLike | None = None,
+    aliases: PathLike | None = None,
+    roi: Image | None = None,
     register: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -72,19 +67,17 @@ def fuse(
     The keywords are the options of `atlasfuse fuse`, with `_` for `-`. With `register`, the atlases are
     first registered to the target, as `atlasfuse segment` does.
     """
-    recipe, workers = Recipe(method, mrf, refine, preset, options, select), Workers(threads, progress)
-    inputs = Inputs(
-        _channels(target, "the target"),
-        open_atlases(Path(atlases)) if isinstance(atlases, str | os.PathLike) else _atlases(atlases),
-        None if mask is None else _image(mask, "the mask"),
-        [(label, _image(zone, f"the mask that excludes {label}")) for label, zone in (exclude or {}).items()],
+    settings = {name: value for name in vars(Alignment()) if (value := options.pop(name, None))}
+    if settings and not register:
+        raise UsageError(f"{next(iter(settings))} is for register=True.")
+    recipe = Recipe(method, mrf, refine, preset, options, select)
+    folder, pairs = (Path(atlases), ()) if isinstance(atlases, str | os.PathLike) else (None, atlases)
+    zones = list((exclude or {}).items())
+    table, names = (Path(path) if path else None for path in (label_table, aliases))
+    request = Request(listed(target), folder, (), pairs, mask, zones, table, names, roi)
+    return run(
+        Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None), recipe
     )
-    if register:
-        from atlasfuse.pipeline.align import register_atlases
-
-        registered = register_atlases(inputs.target, inputs.atlases, workers=workers, select=select)
-        inputs = replace(inputs, atlases=registered)
-    return run(prepare(inputs, [recipe], workers), recipe)
 
 
 def compare(
@@ -98,42 +91,10 @@ def compare(
     """The metrics of `atlasfuse evaluate`, for each structure."""
     from atlasfuse.evaluate.metrics import measure
 
-    true = _labels(truth, "the truth", None)
-    found = _labels(result.segmentation if isinstance(result, Result) else result, "the result", true.grid)
+    true = label_source(truth, "the truth", None)
+    found = label_source(
+        result.segmentation if isinstance(result, Result) else result, "the result", true.grid
+    )
     found.grid.check_on(true.grid, found.name, true.name)
     pair = unify([found.read(), true.read()])
     return measure(pair[0], pair[1], convention=convention, tolerance=tolerance, workers=Workers(threads))
-
-
-def _image(image: Image, name: str) -> Source[Volume]:
-    return in_memory(image, name) if isinstance(image, Volume) else open_image(Path(image))
-
-
-def _channels(images: Channels, name: str) -> tuple[Source[Volume], ...]:
-    listed = [images] if isinstance(images, Volume | str | os.PathLike) else images or []
-    return tuple(_image(image, name) for image in listed)
-
-
-def _labels(labels: Labels, name: str, reference: Grid | None) -> Source[Segmentation]:
-    if isinstance(labels, Volume):
-        array = labels.array
-        if not (
-            np.isfinite(array).all()
-            and array.min() >= 0
-            and (array.dtype.kind != "f" or not np.any(array % 1))
-        ):
-            raise AtlasfuseError(f"{name} has values that are not labels, which are whole numbers from 0 up.")
-        layer = Volume(array.astype(np.min_scalar_type(int(array.max())), copy=False), labels.grid)
-        labels = Segmentation(labels.grid, (layer,))
-    if isinstance(labels, Segmentation):
-        return in_memory(labels, name)
-    return open_segmentation(Path(labels), reference=reference)
-
-
-def _atlases(pairs: Sequence[tuple[Channels, Labels]]) -> list[Atlas]:
-    atlases = []
-    for number, (image, labels) in enumerate(pairs, 1):
-        images = _channels(image, f"the image of atlas {number}")
-        source = _labels(labels, f"the labels of atlas {number}", images[0].grid if images else None)
-        atlases.append(Atlas(str(number), source, images))
-    return atlases

@@ -15,7 +15,8 @@ from scipy.stats import spearmanr
 import atlasfuse
 from atlasfuse.catalog import Recipe
 from atlasfuse.learn import auto
-from atlasfuse.pipeline.run import Result, run, score_case
+from atlasfuse.learn.auto.training import fit
+from atlasfuse.pipeline.stages import score_case
 
 
 def scored(result, truth):
@@ -38,7 +39,7 @@ def ablations(result):
         [i for i, name in enumerate(case.names) if name in result.details["atlases_used"]]
     )
     evidence, labels = auto.Evidence(case), case.values.size
-    corrected = auto.correct(evidence, auto.calibrate(case), case)
+    corrected = auto.correct(evidence, auto.Corrector(**fit(case.without_target())), case)
     yield "without the network", auto.favour_dice(auto.follow_contours(evidence.start, case), labels)
     yield "without the Gaussian process", auto.favour_dice(corrected, labels)
     yield "without the Dice rule", auto.follow_contours(corrected, case)
@@ -75,7 +76,7 @@ def measure_cohort(name, folder, estimates):
         for row in result.quality["structures"]:
             if row["label"] in metrics:
                 estimates.append((name, row["label"], row["estimated_dice"], metrics[row["label"]]["dice"]))
-        others = {part: Result(result.prepared, [scores]) for part, scores in ablations(result)}
+        others = {part: replace(result, scores=[scores]) for part, scores in ablations(result)}
         found["calibration"][-1].append(calibration_error(result, others["jlf"].scores[0], truth))
         if (path / "ants_jlf.nii.gz").exists():
             others["ANTs"] = path / "ants_jlf.nii.gz"
@@ -83,7 +84,7 @@ def measure_cohort(name, folder, estimates):
             for part, case in zip(
                 ("three atlases left out", "three atlases spoilt"), spoilt(result), strict=True
             ):
-                others[part] = run(replace(result.prepared, cases=(case,)), Recipe())
+                others[part] = replace(result, scores=[score_case(case, Recipe())])
             found["named"].append(set(case.names[:3]) <= set(others[part].details["atlases_left_out"]))
         everyone = {"auto": metrics} | {part: scored(other, truth) for part, other in others.items()}
         common = [
@@ -104,13 +105,13 @@ def few_atlases(cohorts):
         for cohort in cohorts:
             dice = []
             for seed, path in enumerate(registered_cases(cohort)):
-                prepared = atlasfuse.fuse(path / "target.nii.gz", path, method="lwv").prepared
-                case = prepared.cases[0]
+                result = atlasfuse.fuse(path / "target.nii.gz", path, method="lwv")
+                case = result.prepared.cases[0]
                 case = case.with_atlases(
                     np.random.default_rng(seed).permutation(len(case.names))[:count].tolist()
                 )
                 case = case if images else replace(case, images=None, target=None)
-                results = (Result(prepared, [score_case(case, Recipe(method))]) for method in methods)
+                results = (replace(result, scores=[score_case(case, Recipe(method))]) for method in methods)
                 dice.append(
                     [np.mean([m["dice"] for m in scored(r, path / "truth.nii.gz").values()]) for r in results]
                 )

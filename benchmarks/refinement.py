@@ -19,9 +19,10 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.fusion.patches.regions import region_boxes, voxels_to_label
 from atlasfuse.io.volumes import open_image
-from atlasfuse.jobs.fuse import InputPaths
+from atlasfuse.jobs.request import Request
 from atlasfuse.pipeline.prepare import prepare
-from atlasfuse.pipeline.run import run, score_case
+from atlasfuse.pipeline.run import Job, run
+from atlasfuse.pipeline.stages import score_case
 from atlasfuse.refine.covariance import faces_crossed, neighborhood
 from atlasfuse.refine.gp import posterior_mean, posterior_variance
 from atlasfuse.refine.prior import Prior, contour_scale
@@ -36,7 +37,7 @@ def parotid_phantom():
 
 
 def load(folder):
-    return prepare(InputPaths([folder / "target.nii.gz"], folder).open(), [Recipe("nlm")], Workers(THREADS))
+    return prepare(Request([folder / "target.nii.gz"], folder).open(), Recipe("nlm"), Workers(THREADS))
 
 
 def timed(function, *arguments):
@@ -70,13 +71,14 @@ def cohort_gains(cohort, folders):
 
 
 def variants(folder, method):
-    prepared, truth = load(folder), open_image(folder / "truth.nii.gz").read()
-    scale = contour_scale(prepared.cases[0].shape, prepared.cases[0].spacing)
+    job = Job(Request([folder / "target.nii.gz"], folder).open(), Workers(THREADS))
+    truth, case = open_image(folder / "truth.nii.gz").read(), run(job, Recipe(method)).prepared.cases[0]
+    scale = contour_scale(case.shape, case.spacing)
     stages = [("none", {}), ("gp", {}), ("gp", {"balance": 0})]
     for width, balance in itertools.product(BLURS, BALANCES):
         stages.append(("blur", {"blur_sigma": width * scale, "balance": balance}))
     true = truth.array.astype(np.uint16)
-    found = (run(prepared, Recipe(method, refine=name, options=options)).labels for name, options in stages)
+    found = (run(job, Recipe(method, refine=name, options=options)).labels for name, options in stages)
     dices = (dice_per_label(volume.on(truth.grid).array, true) for volume in found)
     return [np.mean([*dice.values()]) for dice in dices]
 
@@ -88,7 +90,7 @@ def variance():
     for name, folder in (folders | {"phantom": parotid_phantom()}).items():
         (case,) = load(folder).cases
         prior, noise = prior_of(case, score_case(case, Recipe("lwv")), Recipe("lwv", refine="gp"))
-        kernel, errors = prior.kernel(), []
+        kernel, errors = prior.covariance(), []
         estimate, seconds = timed(posterior_variance, kernel, noise, case.workers)
         for voxel in np.random.default_rng(0).choice(np.flatnonzero(prior.region), (100, 1)):
             strips, unit = kernel.around(voxel, np.ones(1), kernel.shape)

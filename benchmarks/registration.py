@@ -169,7 +169,7 @@ def libraries():
     from atlasfuse.io.atlas_sets import open_atlases
     from atlasfuse.io.segmentations import write_segmentation
     from atlasfuse.io.volumes import open_image
-    from atlasfuse.pipeline.align import register_atlases
+    from atlasfuse.pipeline.align import register, warped
     from atlasfuse.runtime.workers import Workers
 
     def cpu():
@@ -181,7 +181,9 @@ def libraries():
         for target in sorted((DATA / cohort / "targets/images").iterdir())[:2]:
             ours = method not in METHODS
             for atlas in (
-                register_atlases([open_image(target)], atlases, workers=Workers(1)) if ours else atlases
+                warped(register([open_image(target)], atlases, workers=Workers(1)), open_image(target).grid)
+                if ours
+                else atlases
             ):
                 if ours:
                     write_segmentation(result, atlas.labels.read())

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from atlasfuse import METHODS, AtlasfuseError, Grid, LabelScores, Volume
 from atlasfuse.catalog import Recipe
+from atlasfuse.catalog.base import load
 from atlasfuse.core.radius import Radius
 from atlasfuse.jobs.phantom import phantom, phantom_grid
 from atlasfuse.runtime import limits
@@ -55,7 +56,7 @@ def test_a_recipe_gives_its_command_line():
     recipe = Recipe("lwv", "smooth", options={"gain": "3", "window": (2, 2, 1)})
     assert " ".join(recipe.arguments()) == "--method lwv --mrf smooth --gain 3.0 --window 2x2x1"
     assert Recipe.parse("LWV+smooth").name == recipe.name
-    assert all(callable(stage.load()) for stage in METHODS.values())
+    assert all(callable(load(stage.function)) for stage in METHODS.values())
 
 
 def test_threads_honour_slurm_and_cgroups(monkeypatch):

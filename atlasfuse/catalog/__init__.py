@@ -43,13 +43,16 @@ class Recipe:
                 raise UsageError(f"there is no {what} {name!r}. Choose from {', '.join(allowed)}.")
         if self.select is not None and self.select < 1:
             raise UsageError(f"--select: {self.select} is not a number of at least 1.")
-        for name in self.options:
+        given = {
+            name: value for name, value in self.options.items() if value is not None or name not in OPTIONS
+        }
+        for name in given:
             if name not in OPTIONS:
                 raise UsageError(f"there is no option {name!r}. Choose from {', '.join(OPTIONS)}.")
             if not any(OPTIONS[name] in stage.defaults for stage in self.stages):
                 users = ", ".join(stage.name for stage in STAGES.values() if OPTIONS[name] in stage.defaults)
                 raise UsageError(f"{OPTIONS[name].flag} has no effect on {self.name}; it is for {users}.")
-        parsed = {name: OPTIONS[name].parse(value) for name, value in self.options.items()}
+        parsed = {name: OPTIONS[name].parse(value) for name, value in given.items()}
         object.__setattr__(self, "options", parsed)
 
     @classmethod

@@ -33,11 +33,17 @@ class Option:
                 if str(value).lower() not in self.kind:
                     raise ValueError(f"{value!r} is not one of {', '.join(self.kind)}")
                 return str(value).lower()
+            if self.kind is bool:
+                if str(value).lower() not in ("true", "false", "1", "0"):
+                    raise ValueError(f"{value!r} is neither true nor false")
+                return str(value).lower() in ("true", "1")
             parsed: Any = Radius.parse(value) if self.kind is Radius else self.kind(value)
+            if self.kind is int and parsed != float(value):
+                raise ValueError(f"{value} is not a whole number")
             if self.kind in (int, float) and not (math.isfinite(parsed) and self.low <= parsed <= self.high):
                 upper = f" and at most {self.high:g}" if math.isfinite(self.high) else ""
                 raise ValueError(f"{value} is not a number of at least {self.low:g}{upper}")
-        except ValueError as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"{self.flag}: {error}.") from None
         return parsed
 
@@ -47,7 +53,8 @@ class Stage:
     """One entry of the method table.
 
     A method is `function(case, **settings) -> LabelScores`; a later stage is
-    `function(scores, case, **settings) -> LabelScores`.
+    `function(scores, case, **settings) -> LabelScores`. A method that learns is
+    `function(model, case, **settings)`, and `fit(atlases)` makes its model.
     """
 
     name: str
@@ -59,10 +66,12 @@ class Stage:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # arguments that are not for users to set
     bytes_per_voxel: int = 60  # of memory, for each disputed voxel
     most_fixed_bytes: float = 0  # and the bound on what does not grow with them
+    fit: str | None = None  # "module:name"
 
-    def load(self) -> Callable[..., Any]:
-        module, name = self.function.split(":")
-        return getattr(importlib.import_module(module), name)
+
+def load(function: str) -> Callable[..., Any]:
+    module, name = function.split(":")
+    return getattr(importlib.import_module(module), name)
 
 
 PATCH_RADIUS = Option("patch_radius", Radius, "Half-width of the compared patches: 2, 2x2x1 or 3mm.")

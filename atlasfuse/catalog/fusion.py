@@ -49,9 +49,10 @@ _PAPER_FULL = {**_PAPER_SMOOTH, PRIOR_WEIGHT: None}
 METHODS = [
     Stage(
         "auto",
-        "calibrates itself on the atlases",
-        "atlasfuse.learn.auto:auto",
+        "learns from the atlases how other methods err",
+        "atlasfuse.learn.auto:apply",
         "optional",
+        fit="atlasfuse.learn.auto.training:fit",
         bytes_per_voxel=300,
         most_fixed_bytes=350e6,
     ),

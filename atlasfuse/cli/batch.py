@@ -86,13 +86,16 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
     from atlasfuse.jobs.batch.executors import Executor, Local
     from atlasfuse.jobs.batch.plan import Batch, plan
     from atlasfuse.jobs.batch.slurm import Slurm
-    from atlasfuse.jobs.fuse import InputPaths, OutputPaths
+    from atlasfuse.jobs.request import Request
+    from atlasfuse.jobs.save import OutputPaths
+    from atlasfuse.register.settings import Alignment
 
     resources = {name: value for name in Slurm.RESOURCES if (value := options.pop(name)) is not None}
     if resources and executor != "slurm":
         raise UsageError(f"--{next(iter(resources))} is for --executor slurm.")
-    paths, outputs = take(InputPaths, options), take(OutputPaths, options)
-    request = Batch(paths=paths, recipe=recipe, outputs=outputs, **options)
+    paths, outputs = take(Request, options), take(OutputPaths, options)
+    alignment = take(Alignment, options)
+    request = Batch(paths=paths, recipe=recipe, outputs=outputs, alignment=alignment, **options)
     runner: Executor = Local(workers.threads, jobs)
     if executor == "slurm":
         given = click.get_current_context().params["threads"]

@@ -1,7 +1,7 @@
 from typing import Any
 
 from atlasfuse.cli.common import command
-from atlasfuse.cli.options import input_options, output_options, recipe_options, roi_option, take, take_recipe
+from atlasfuse.cli.options import input_options, output_options, recipe_options, roi_option, run_fusion
 from atlasfuse.runtime.workers import Workers
 
 
@@ -17,7 +17,4 @@ def fuse(workers: Workers, **options: Any) -> None:
     Example:
       atlasfuse fuse --target ct.nii.gz --atlases registered/ -o labels.nii.gz
     """
-    recipe = take_recipe(options)
-    from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
-
-    fuse_files(take(InputPaths, options), recipe, take(OutputPaths, options), workers)
+    run_fusion(workers, options)

@@ -10,6 +10,7 @@ from atlasfuse.catalog import DEFAULT_METHOD, METHODS, MRF_MODES, OPTIONS, REFIN
 from atlasfuse.catalog.base import Option, Stage
 from atlasfuse.cli.common import PATH, Decorator, combined
 from atlasfuse.core.radius import Radius
+from atlasfuse.runtime.workers import Workers
 
 T = TypeVar("T")
 
@@ -128,6 +129,17 @@ def take(kind: type[T], options: dict[str, Any]) -> T:
 
 
 def take_recipe(options: dict[str, Any]) -> Recipe:
-    settings = {name: value for name in OPTIONS if (value := options.pop(name, None)) is not None}
-    options["options"] = settings
+    options["options"] = {name: options.pop(name, None) for name in OPTIONS}
     return take(Recipe, options)
+
+
+def run_fusion(workers: Workers, options: dict[str, Any], *, register: bool = False) -> None:
+    """The body of `fuse`, `segment` and `refine`."""
+    recipe = take_recipe(options)
+    from atlasfuse.jobs.fuse import fuse_files
+    from atlasfuse.jobs.request import Request
+    from atlasfuse.jobs.save import OutputPaths
+    from atlasfuse.register.settings import Alignment
+
+    alignment = take(Alignment, options) if register else None
+    fuse_files(take(Request, options), recipe, take(OutputPaths, options), workers, alignment)

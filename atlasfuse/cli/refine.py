@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,10 +9,9 @@ from atlasfuse.cli.options import (
     mrf_option,
     output_options,
     roi_option,
+    run_fusion,
     setting_options,
     stage_option,
-    take,
-    take_recipe,
 )
 from atlasfuse.errors import UsageError
 from atlasfuse.runtime.workers import Workers
@@ -46,9 +44,7 @@ def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> lis
 @stage_option("--initial", METHODS.values(), None, "method")
 @mrf_option
 @setting_options
-def refine(
-    workers: Workers, probabilities: Path | None, channel_labels: list[int] | None, **options: Any
-) -> None:
+def refine(workers: Workers, **options: Any) -> None:
     """Move a segmentation's borders toward the contours of the scan.
 
     \b
@@ -58,10 +54,10 @@ def refine(
     """
     if not options["target"]:
         raise UsageError("refine needs --target, the scan whose contours it follows.")
-    if probabilities is None:
+    if options["probabilities"] is None:
         if not options["atlases"] and not options["atlas"]:
             raise UsageError("there is nothing to refine. Give --probabilities P, or --atlases SET.")
-        if channel_labels:
+        if options["channel_labels"]:
             raise UsageError("--channel-labels is for --probabilities.")
         options["method"] = options["method"] or DEFAULT_METHOD
     elif any(options[name] not in (None, (), "none") for name in _FOR_ATLASES):
@@ -69,12 +65,4 @@ def refine(
             "--probabilities takes the place of --atlases, --atlas, --initial, --mrf, --select and --roi. "
             "Give one or the other."
         )
-    recipe = take_recipe(options)
-    from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
-    from atlasfuse.jobs.refine import refine_files
-
-    paths, outputs = take(InputPaths, options), take(OutputPaths, options)
-    if probabilities is None:
-        fuse_files(paths, recipe, outputs, workers)
-    else:
-        refine_files(paths, probabilities, channel_labels, recipe, outputs, workers)
+    run_fusion(workers, options)

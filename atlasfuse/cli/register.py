@@ -33,8 +33,8 @@ def register(workers: Workers, output: Path, **options: Any) -> None:
     Example:
       atlasfuse register --target ct.nii.gz --atlases atlases/ -o registered/
     """
-    from atlasfuse.jobs.fuse import InputPaths
     from atlasfuse.jobs.register import register_files
+    from atlasfuse.jobs.request import Request
 
-    paths = take(InputPaths, options)
+    paths = take(Request, options)
     register_files(paths, output, workers, **options)

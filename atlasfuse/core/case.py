@@ -15,8 +15,6 @@ from atlasfuse.core.volume import Array, Grid
 from atlasfuse.runtime.workers import Workers
 
 T = TypeVar("T")
-# Gives the arrays kept under a key by an earlier run, or else computes and keeps them.
-Store = Callable[[object, Callable[[], Mapping[str, Array]]], Mapping[str, Array]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +38,6 @@ class Case:
     excluded: Mapping[int, Array] = field(default_factory=dict)  # code -> (Z, Y, X) bool where it is barred
     stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
     voxels_outside: int = 0  # how many of the target's lie outside the box
-    wanted: frozenset[str] = frozenset()  # by-products to leave in LabelScores.maps
-    store: Store | None = None  # for work that depends on the atlases alone
     workers: Workers = field(default_factory=Workers)
     _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -75,6 +71,12 @@ class Case:
         if key not in self._memory:
             self._memory[key] = compute()
         return self._memory[key]
+
+    def without_target(self) -> Case:
+        """The atlases alone, as whatever learns from them gets them."""
+        atlases = replace(self, target=None, excluded={})
+        vars(atlases)["region"] = self.region
+        return atlases
 
     def with_atlases(self, keep: Sequence[int]) -> Case:
         """The same target with only some of the atlases."""

@@ -4,10 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
-from atlasfuse.core.case import Store
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
 from atlasfuse.core.volume import Source, Volume
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities:
+    """Maps of labels that exclude each other, and their label values if those are known."""
+
+    name: str
+    channels: Sequence[Source[Volume]]
+    labels: Sequence[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +29,8 @@ class Inputs:
     exclusions: Sequence[tuple[int | str, Source[Volume]]] = ()  # a label or its name, and where it is barred
     table: Mapping[int, Structure] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
-    store: Store | None = None
+    roi: Source[Volume] | Literal["bone"] | None = None  # where unregistered atlases are shifted to
+    probabilities: Sequence[Probabilities] = ()  # scores from elsewhere, in place of atlases
 
     @cached_property
     def reference(self) -> Source[Volume] | Source[Segmentation]:
@@ -32,4 +42,5 @@ class Inputs:
     def sources(self) -> list[Source[Volume] | Source[Segmentation]]:
         of_atlases = [source for a in self.atlases for source in (*a.images, a.labels, a.coverage)]
         listed = [*self.target, *of_atlases, self.mask, *(zone for _, zone in self.exclusions)]
-        return [source for source in listed if source is not None]
+        listed += [channel for given in self.probabilities for channel in given.channels]
+        return [source for source in (*listed, self.roi) if isinstance(source, Source)]

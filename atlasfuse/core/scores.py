@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,7 @@ class LabelScores:
     costs: Array | None = None  # (E,) float32: the MRF paper's data term, where that is not 1 - score
     calibrated: bool = False  # may the scores be taken for the chances that the labels are right?
     details: Mapping[str, Any] = field(default_factory=dict)  # facts for the provenance file
-    maps: Mapping[str, Array] = field(default_factory=dict)  # by-products, (Z, Y, X) float32
+    maps: Mapping[str, Callable[[], Array]] = field(default_factory=dict)  # by-products, made on demand
 
     @classmethod
     def from_entries(cls, base: Array, voxels: Array, codes: Array, scores: Array) -> LabelScores:
@@ -104,7 +104,7 @@ class LabelScores:
     def map(self, name: str) -> Array:
         """(Z, Y, X) a by-product. Unless a stage gave its own, "uncertainty" is 1 less the winning score."""
         if name in self.maps or name != "uncertainty":
-            return self.maps[name]
+            return self.maps[name]()
         uncertainty = np.zeros(self.base.shape, np.float32)
         uncertainty.ravel()[self.voxels] = 1 - self.scores[self.winners]
         return uncertainty

@@ -59,13 +59,7 @@ def _recipe(name: str, preset: str, select: int | None, settings: Mapping[str, A
     options = {key: value for key, value in settings.items() if key in known}
     for setting in own:
         key, _, value = setting.partition("=")
-        key = key.replace("-", "_")
-        if key in OPTIONS and OPTIONS[key].kind is bool:
-            if value not in ("true", "false"):
-                raise UsageError(f"--methods {name}: write {key}=true or {key}=false.")
-            options[key] = value == "true"
-        else:
-            options[key] = value
+        options[key.replace("-", "_")] = value
     if not recipe.method:
         raise UsageError(f"--methods {name}: the name must start with a method, as in lwv+smooth.")
     return replace(recipe, options=options, select=select)

@@ -12,15 +12,13 @@ import numpy as np
 from atlasfuse.core.volume import Array
 from atlasfuse.io.outputs import atomic
 
+# Those whose arithmetic, or whose reading of a file, can reach a result.
+_LIBRARIES = "numpy scipy numba llvmlite scikit-learn PyMaxflow nibabel pynrrd SimpleITK pydicom"
 
-def remembered(
-    folder: Path, code: str, key: object, compute: Callable[[], Mapping[str, Array]]
-) -> Mapping[str, Array]:
-    """The arrays that `folder` holds under this key, or else new ones, which it then keeps.
 
-    `code` names the subpackage that computes them, so that no other version's result is used.
-    """
-    file = folder / f"{hashlib.sha256(repr((_source_digest(code), key)).encode()).hexdigest()[:32]}.npz"
+def remembered(folder: Path, key: object, compute: Callable[[], Mapping[str, Array]]) -> Mapping[str, Array]:
+    """The arrays that `folder` holds under this key, or else new ones, which it then keeps."""
+    file = folder / f"{fingerprint(key)[:32]}.npz"
     try:
         with file.open("rb") as stream, np.load(stream) as kept:
             return dict(kept)
@@ -36,7 +34,14 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def fingerprint(facts: object) -> str:
+    """A digest of these facts, of our code and of the libraries' versions, so that nothing stale is used."""
+    return hashlib.sha256(repr((_program(), facts)).encode()).hexdigest()
+
+
 @functools.cache
-def _source_digest(code: str) -> str:
-    files = sorted((Path(__file__).parents[1] / code).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def _program() -> tuple[list[str], list[str]]:
+    from importlib.metadata import distributions
+
+    versions = [found.version for name in _LIBRARIES.split() for found in distributions(name=name)]
+    return [file_digest(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))], versions

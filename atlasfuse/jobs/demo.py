@@ -11,8 +11,10 @@ from atlasfuse.io.outputs import atomic_folder, check_outputs
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.evaluate.run import Scoring, evaluate_files
-from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
+from atlasfuse.jobs.fuse import fuse_files
 from atlasfuse.jobs.phantom import phantom, phantom_grid, phantom_structures
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.save import OutputPaths
 from atlasfuse.report.tables import rows_table
 from atlasfuse.runtime.workers import Workers
 
@@ -33,7 +35,7 @@ def run_demo(folder: Path, workers: Workers) -> str:
         log.info("$ atlasfuse %s", shlex.join(map(str, words)))
 
     announce("fuse", "--target", target, "--atlases", sample, "--label-table", names, "-o", labels)
-    fuse_files(InputPaths([target], sample, label_table=names), Recipe(), OutputPaths(labels), workers)
+    fuse_files(Request([target], sample, label_table=names), Recipe(), OutputPaths(labels), workers)
     truth, outputs = sample / "truth.nii.gz", [folder / "scores.csv", report]
     announce(
         "evaluate", labels, truth, "--target", target, "--label-table", names, "-o", outputs[0], "-o", report

@@ -12,7 +12,8 @@ from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import write_segmentation
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
-from atlasfuse.jobs.fuse import PROVENANCE_FORMAT, InputPaths, provenance_text
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.save import PROVENANCE_FORMAT, provenance_text
 from atlasfuse.pipeline.align import Registration, describe, register
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world, warped_atlas
@@ -22,7 +23,7 @@ _TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def register_files(
-    paths: InputPaths,
+    paths: Request,
     output: Path,
     workers: Workers,
     *,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import name_key
 from atlasfuse.core.structures import Atlas
@@ -19,6 +20,7 @@ from atlasfuse.register.apply import turn, warped_atlas
 from atlasfuse.register.greedy import Greedy
 from atlasfuse.register.pair import FAILED, Fit, Pair, best_fit
 from atlasfuse.register.scan import Scan
+from atlasfuse.register.settings import Alignment
 from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
 
@@ -50,22 +52,16 @@ class Registration:
         }
 
 
-def register_atlases(
-    target: Sequence[Source[Volume]],
-    atlases: Sequence[Atlas],
-    *,
-    work: Path | None = None,
-    workers: Workers,
-    select: int | None = None,
-    resolution: float | None = None,
-) -> list[Atlas]:
-    """The atlases on the target's grid, with their coverage. Those that fail are left out with a warning.
-
-    `work` is a folder that keeps the registrations. `select` keeps only so many atlases, the most similar
-    after the affine step. `resolution` is the voxel edge of the deformable step, in mm.
-    """
-    done = register(target, atlases, work=work, workers=workers, select=select, resolution=resolution)
-    return warped(done, target[0].grid)
+def align(
+    inputs: Inputs, alignment: Alignment, select: int | None, workers: Workers
+) -> tuple[Inputs, dict[str, Any]]:
+    """The inputs with the atlases on the target's grid, and what became of each, for the provenance file."""
+    for source in (inputs.mask, *(zone for _, zone in inputs.exclusions)):
+        if source and inputs.target:
+            source.grid.check_on(inputs.reference.grid, source.name)
+    done = register(inputs.target, inputs.atlases, workers=workers, select=select, **vars(alignment))
+    atlases = warped(done, inputs.reference.grid)
+    return replace(inputs, atlases=atlases), describe(done, select, alignment.resolution)
 
 
 def warped(registrations: Sequence[Registration], grid: Grid) -> list[Atlas]:
@@ -81,12 +77,12 @@ def register(
     target: Sequence[Source[Volume]],
     atlases: Sequence[Atlas],
     *,
-    work: Path | None,
     workers: Workers,
-    select: int | None,
-    resolution: float | None,
+    work: Path | None = None,
+    select: int | None = None,
+    resolution: float | None = None,
 ) -> list[Registration]:
-    """As `register_atlases`, but returns the transform or the fate of every atlas."""
+    """The transform or the fate of every atlas. `select` keeps the most similar after the affine step."""
     _check(target, atlases, select, resolution)
     if work:
         check_outputs([cache_folder(work) / "any.npz"], [])

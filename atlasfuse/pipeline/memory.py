@@ -4,35 +4,40 @@ import math
 from collections.abc import Sequence
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.runtime.limits import available_memory
 
 _PROGRAM = 100e6  # bytes: Python, numpy and LLVM
+_HEADROOM = 300e6  # for registration, and for what headers cannot tell
 _PER_BOX_VOXEL = 16  # for the masks and maps of a stage
 _PER_VOTE = 8  # one atlas at one disputed voxel: its label, similarity and weight
 _PER_FILE_VOXEL = 2  # while a thread reads a file
 
 
-def check_memory(
-    recipes: Sequence[Recipe],
-    boxes: Sequence[tuple[int, ...]],
-    disputed: Sequence[int],
-    channels: int,
-    reading: int,
-) -> None:
-    """Refuse a job whose estimate is more than it may use.
+def needed_memory(
+    recipe: Recipe, boxes: Sequence[tuple[int, ...]], disputed: Sequence[int], channels: int, reading: int
+) -> float:
+    """In bytes.
 
     `boxes` are the (N, Z, Y, X) shapes of its cases and `disputed` their regions' sizes. `reading` is the
     number of voxels that are being read at once.
     """
     held = sum(math.prod(box) * 2 * (1 + channels) + math.prod(box[1:]) * _PER_BOX_VOXEL for box in boxes)
-    stages = [stage for recipe in recipes for stage in recipe.stages]
-    per_voxel, fixed = (
-        max(stage.bytes_per_voxel for stage in stages),
-        max(stage.most_fixed_bytes for stage in stages),
-    )
+    per_voxel = max(stage.bytes_per_voxel for stage in recipe.stages)
+    fixed = max(stage.most_fixed_bytes for stage in recipe.stages)
     work = sum(count * (box[0] * _PER_VOTE + per_voxel) for box, count in zip(boxes, disputed, strict=True))
-    needed = _PROGRAM + held + max(reading * _PER_FILE_VOXEL, work + min(fixed, 20 * work))
+    return _PROGRAM + held + max(reading * _PER_FILE_VOXEL, work + min(fixed, 20 * work))
+
+
+def likely_memory(inputs: Inputs, recipe: Recipe) -> float:
+    """From headers alone, for planning: as if the structures filled the scan and an eighth were disputed."""
+    shape = inputs.reference.grid.shape
+    boxes, disputed = [(len(inputs.atlases), *shape)], [math.prod(shape) // 8]
+    return _HEADROOM + needed_memory(recipe, boxes, disputed, len(inputs.target), 0)
+
+
+def check_memory(needed: float) -> None:
     if needed > (available := available_memory()):
         raise AtlasfuseError(
             f"this job needs about {needed / 1e9:.2g} GB of memory, and may use {available / 1e9:.2g} GB. "

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.naming import name_key, unify
 from atlasfuse.core.radius import Radius
-from atlasfuse.core.scores import CODE
+from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels
-from atlasfuse.pipeline.memory import check_memory
+from atlasfuse.pipeline.memory import check_memory, needed_memory
 from atlasfuse.runtime.workers import Workers
 
 MARGIN_VOXELS, MARGIN_MM = 8, 12.0  # of image kept around the structures: the larger of the two
@@ -34,14 +35,31 @@ class Prepared:
     structures: Mapping[int, Structure]
     named: bool
     overlap: tuple[int, int] | None  # two labels that share voxels in some atlas
+    given: Sequence[LabelScores] = ()  # each case's scores, where they come from elsewhere
+    registration: Mapping[str, Any] | None = None  # what became of each atlas, if they were registered
 
 
-def prepare(
-    inputs: Inputs, recipes: Iterable[Recipe], workers: Workers, wanted: frozenset[str] = frozenset()
-) -> Prepared:
-    """Load what these recipes need. `wanted` names the by-products that their stages should keep."""
-    recipes = list(recipes)
-    inputs = _checked(inputs, recipes)
+def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
+    """All of a recipe that decides what is loaded: whose images, and the margin in voxels."""
+    wanted = {recipe.images, *(stage.images for stage in recipe.stages)}
+    images = "all" if "all" in wanted else "+".join(sorted(wanted - {"none"}))
+    if not inputs.target and not inputs.atlases:
+        return images, ()
+    grid = inputs.reference.grid
+    whole = grid.canonical()
+    margin = np.maximum(MARGIN_VOXELS, np.ceil(MARGIN_MM / np.array(whole.spacing) - 0.01)).astype(int)
+    spacing = [edge if size > 1 else np.inf for edge, size in zip(whole.spacing, whole.shape, strict=True)]
+    for stage in recipe.stages:
+        radii = [value for value in recipe.settings(stage).values() if isinstance(value, Radius)]
+        margin = np.maximum(margin, sum(np.array(r.voxels(spacing, grid.anatomical_axes)) for r in radii))
+    return images, tuple(margin.tolist())
+
+
+def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
+    """Load what this recipe needs. Without a method, it starts from probabilities or from the one atlas."""
+    if inputs.probabilities:
+        return _prepare_probabilities(inputs, recipe, workers)
+    inputs = _checked(inputs, recipe)
     read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
     segmentations = unify(read, inputs.table, inputs.aliases)
     labelled = [i for i, s in enumerate(segmentations) if any(layer.array.any() for layer in s.layers)]
@@ -54,61 +72,63 @@ def prepare(
             inputs.atlases[i].labels.name,
         )
     atlases, segmentations = [inputs.atlases[i] for i in labelled], [segmentations[i] for i in labelled]
-    cases = _load(replace(inputs, atlases=atlases), segmentations, recipes, workers)
+    cases = _load(replace(inputs, atlases=atlases), segmentations, recipe, workers)
     structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
     zones = _exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
-    cases = [_constrained(case, inputs, zones, wanted) for case in cases]
+    cases = [_constrained(case, inputs, zones) for case in cases]
     overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
-    return Prepared(inputs.reference.grid, tuple(cases), structures, segmentations[0].named, overlap)
+    given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
+    return Prepared(inputs.reference.grid, tuple(cases), structures, segmentations[0].named, overlap, given)
 
 
-def prepare_proposed(
-    inputs: Inputs,
-    name: str,
-    proposed: Sequence[tuple[Array, Volume]],
-    recipe: Recipe,
-    workers: Workers,
-    wanted: frozenset[str] = frozenset(),
-) -> Prepared:
-    """For scores from elsewhere: each layer's label values, and its winners, which stand in for an atlas."""
-    grid, loadings = inputs.reference.grid, []
-    for values, labels in proposed:
-        box = _work_box(grid, [labels], [recipe])
-        codes = np.ascontiguousarray(np.searchsorted(values, labels.on(box).array), CODE)
-        loadings.append(Loading(Case(box, values, (name,), codes[None], workers=workers), []))
+def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
+    """The most probable labels stand in for an atlas."""
+    from atlasfuse.refine.probabilities import read_proposal
+
+    grid, loadings, name = inputs.reference.grid, [], inputs.probabilities[0].name
+    proposed = [
+        read_proposal(name, p.channels, grid, p.labels, list(inputs.table)) for p in inputs.probabilities
+    ]
+    for each in proposed:
+        box = _work_box(inputs, [each.winners], recipe)
+        codes = np.ascontiguousarray(np.searchsorted(each.values, each.winners.on(box).array), CODE)
+        loadings.append(Loading(Case(box, each.values, (name,), codes[None], workers=workers), []))
     load_images(loadings, inputs.target, workers)
     cases = [loading.case for loading in loadings]
     present = {int(value) for case in cases for value in case.values[1:]}
     structures = {value: inputs.table.get(value, Structure(f"Label_{value}")) for value in sorted(present)}
     zones = _exclusion_zones(inputs, structures, present)
-    overlap = next(iter(overlaps(Segmentation(grid, tuple(labels for _, labels in proposed)))), None)
-    cases = [_constrained(case, inputs, zones, wanted) for case in cases]
-    return Prepared(grid, tuple(cases), structures, False, overlap)
+    overlap = next(iter(overlaps(Segmentation(grid, tuple(each.winners for each in proposed)))), None)
+    cases = [_constrained(case, inputs, zones) for case in cases]
+    given = [each.scores(case.grid) for each, case in zip(proposed, cases, strict=True)]
+    return Prepared(grid, tuple(cases), structures, False, overlap, given)
 
 
 def _load(
-    inputs: Inputs, segmentations: Sequence[Segmentation], recipes: Sequence[Recipe], workers: Workers
+    inputs: Inputs, segmentations: Sequence[Segmentation], recipe: Recipe, workers: Workers
 ) -> list[Case]:
-    """A case for each layer. Memory is checked before each of the two large allocations."""
-    layers, whole = plan_groups(segmentations), inputs.reference.grid
-    maps = [[label_map(segmentations[i], layer.labels) for i in layer.atlases] for layer in layers]
-    grids = [_work_box(whole, of_layer, recipes) for of_layer in maps]
-    boxes = [(len(layer.atlases), *grid.shape) for layer, grid in zip(layers, grids, strict=True)]
+    """A case for each group. Memory is checked before each of the two large allocations."""
+    groups, whole = plan_groups(segmentations), inputs.reference.grid
+    maps = [[label_map(segmentations[i], group.labels) for i in group.atlases] for group in groups]
+    grids = [_work_box(inputs, of_group, recipe) for of_group in maps]
+    boxes = [(len(group.atlases), *grid.shape) for group, grid in zip(groups, grids, strict=True)]
     channels = len(inputs.atlases[0].images)
     reading = min(workers.threads, len(inputs.atlases)) * math.prod(whole.shape) * bool(channels)
-    check_memory(recipes, boxes, [0] * len(boxes), channels, reading)
+    check_memory(needed_memory(recipe, boxes, [0] * len(boxes), channels, reading))
     loadings = [
-        load_labels([inputs.atlases[i] for i in layer.atlases], of_layer, grid, workers)
-        for layer, of_layer, grid in zip(layers, maps, grids, strict=True)
+        load_labels([inputs.atlases[i] for i in group.atlases], of_group, grid, workers)
+        for group, of_group, grid in zip(groups, maps, grids, strict=True)
     ]
-    check_memory(recipes, boxes, [loading.disputed_voxels() for loading in loadings], channels, reading)
+    check_memory(
+        needed_memory(recipe, boxes, [loading.disputed_voxels() for loading in loadings], channels, reading)
+    )
     if inputs.target:
         load_images(loadings, inputs.target, workers)
     return [loading.finished() for loading in loadings]
 
 
-def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
-    """Refuse what headers show to be wrong, and set aside the images that no recipe reads."""
+def _checked(inputs: Inputs, recipe: Recipe) -> Inputs:
+    """Refuse what headers show to be wrong, and set aside the images that the recipe does not read."""
     if not inputs.atlases:
         raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
     reference = inputs.reference
@@ -120,16 +140,15 @@ def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
             "The atlases differ in size. If they are not registered to the target, use 'atlasfuse segment'."
         )
     imageless = [atlas for atlas in inputs.atlases if not atlas.images]
-    for recipe in recipes:
-        if recipe.images in ("target", "all") and not inputs.target:
-            raise UsageError(f"{recipe.name} compares intensities, so it needs --target.")
-        if recipe.images == "all" and imageless:
-            raise AtlasfuseError(
-                f"{imageless[0].labels.name} has no image, which {recipe.name} needs. "
-                "Add the images, or choose a method that uses labels alone, such as mv."
-            )
-    needs = {stage.images for recipe in recipes for stage in recipe.stages} | {r.images for r in recipes}
-    if "all" in needs or ("optional" in needs and inputs.target and not imageless):
+    if recipe.images in ("target", "all") and not inputs.target:
+        raise UsageError(f"{recipe.name} compares intensities, so it needs --target.")
+    if recipe.images == "all" and imageless:
+        raise AtlasfuseError(
+            f"{imageless[0].labels.name} has no image, which {recipe.name} needs. "
+            "Add the images, or choose a method that uses labels alone, such as mv."
+        )
+    images = needs(inputs, recipe)[0]
+    if "all" in images or ("optional" in images and inputs.target and not imageless):
         for atlas in inputs.atlases:
             if len(atlas.images) != len(inputs.target):
                 raise AtlasfuseError(
@@ -137,11 +156,11 @@ def _checked(inputs: Inputs, recipes: Sequence[Recipe]) -> Inputs:
                     f"{len(inputs.target)}. Give --target once for each channel, in the atlases' order."
                 )
         return inputs
-    if "optional" in needs and len(imageless) < len(inputs.atlases):
+    if "optional" in images and len(imageless) < len(inputs.atlases):
         cause = f"{imageless[0].labels.name} has no image" if inputs.target else "there is no --target"
         log.warning("The atlases' images are not used, because %s.", cause)
     unread = [replace(atlas, images=(), coverage=atlas.coverage or extent(atlas)) for atlas in inputs.atlases]
-    checked = replace(inputs, atlases=unread, target=inputs.target if "target" in needs else ())
+    checked = replace(inputs, atlases=unread, target=inputs.target if "target" in images else ())
     vars(checked)["reference"] = reference
     return checked
 
@@ -150,17 +169,10 @@ def _trimmed(segmentation: Segmentation) -> Segmentation:
     return replace(segmentation, layers=tuple(layer.trimmed() for layer in segmentation.layers))
 
 
-def _work_box(target: Grid, maps: Sequence[Volume], recipes: Sequence[Recipe]) -> Grid:
-    whole = target.canonical()
+def _work_box(inputs: Inputs, maps: Sequence[Volume], recipe: Recipe) -> Grid:
+    whole, margin = inputs.reference.grid.canonical(), needs(inputs, recipe)[1]
     boxes = [box for labels in maps if (box := clip_box(labels.grid.box_in(whole), whole.shape))]
-    margin = np.maximum(MARGIN_VOXELS, np.ceil(MARGIN_MM / np.array(whole.spacing) - 0.01)).astype(int)
-    spacing = [edge if size > 1 else np.inf for edge, size in zip(whole.spacing, whole.shape, strict=True)]
-    for recipe in recipes:
-        for stage in recipe.stages:
-            radii = [value for value in recipe.settings(stage).values() if isinstance(value, Radius)]
-            reach = sum(np.array(radius.voxels(spacing, target.anatomical_axes)) for radius in radii)
-            margin = np.maximum(margin, reach)
-    return whole.crop(grow_box(union_box(boxes or [(slice(0, 1),) * 3]), margin.tolist(), whole.shape))
+    return whole.crop(grow_box(union_box(boxes or [(slice(0, 1),) * 3]), margin, whole.shape))
 
 
 def _exclusion_zones(
@@ -182,9 +194,7 @@ def _exclusion_zones(
     return zones
 
 
-def _constrained(
-    case: Case, inputs: Inputs, zones: Sequence[tuple[int, Source[Volume]]], wanted: frozenset[str]
-) -> Case:
+def _constrained(case: Case, inputs: Inputs, zones: Sequence[tuple[int, Source[Volume]]]) -> Case:
     def inside(source: Source[Volume]) -> Array:
         return np.ascontiguousarray(np.abs(source.read().on(case.grid).array) > 0)
 
@@ -199,4 +209,4 @@ def _constrained(
     case = replace(
         case, stored_axes=whole.anatomical_axes, voxels_outside=math.prod(whole.shape) - case.codes[0].size
     )
-    return replace(case, mask=mask, excluded=excluded, wanted=wanted, store=inputs.store)
+    return replace(case, mask=mask, excluded=excluded)

@@ -22,7 +22,7 @@ def remembered(work: Path | None, key: object, compute: Callable[[], Fit]) -> Fi
         fit = compute()
         return {"similarity": np.array(fit.similarity), **vars(fit.transform)}
 
-    kept = store.remembered(cache_folder(work), "register", key, arrays)
+    kept = store.remembered(cache_folder(work), key, arrays)
     return Fit(Transform(kept["matrix"], kept["shifts"], kept["lattice"]), float(kept["similarity"]))
 
 

@@ -40,6 +40,11 @@ class Survey:
         )
         self.voxels = np.ravel_multi_index(tuple(self.points), case.shape)
 
+    @classmethod
+    def of(cls, case: Case) -> "Survey":
+        """The one survey of a case, for whoever asks."""
+        return case.shared("survey", lambda: cls(case))
+
     def _moved(self, *distances: float) -> Array:
         """The points' flat indices: in the first row as they are, then moved 26 ways by each distance."""
         steps = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)])

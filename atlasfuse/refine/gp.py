@@ -33,9 +33,8 @@ def gaussian_process(
 ) -> LabelScores:
     """The posterior mean of every label's map (eq. 3), clipped at 0 and normalised."""
     prior = Prior(case, scores, rho, reach, contour_scale, across_slices)
-    maps = {"uncertainty": np.zeros(case.shape, np.float32)} if "uncertainty" in case.wanted else {}
     if not prior.region.any():
-        return prior.described(scores, **maps)
+        return prior.described(scores, uncertainty=lambda: np.zeros(case.shape, np.float32))
     covariance = prior.covariance()
 
     def regress(label: LabelMap) -> LabelMap:
@@ -48,9 +47,12 @@ def gaussian_process(
     largest_first = sorted(label_maps(scores, prior.region), key=lambda label: -label[1].size)
     means = case.workers.map(regress, largest_first, "Refining")
     refined = from_label_maps(scores.code_map(), means, balance)
-    if maps:
-        maps["uncertainty"] = posterior_variance(covariance, noise_variance, case.workers)
-    return prior.described(refined, **maps)
+    return prior.described(
+        refined,  # the covariance is built again, since it is too large to keep for a map that few ask for
+        uncertainty=lambda: posterior_variance(prior.covariance(), noise_variance, case.workers).reshape(
+            case.shape
+        ),
+    )
 
 
 def posterior_mean(

@@ -1,7 +1,7 @@
 """The contour-driven prior of one image, in the form that the Gaussian process and spectral voting share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -79,6 +79,9 @@ class Prior:
 
     @cached_property
     def contours(self) -> Array:
+        return self._contours(None)
+
+    def _contours(self, needed: Array | None) -> Array:
         assert self.case.target is not None
         return contour_map(
             self.case.target.reshape(-1, *self.shape),
@@ -87,7 +90,7 @@ class Prior:
             scale=self.scale,
             hounsfield=self.case.hounsfield,
             across_slices=self.radius[0] > 0,
-            needed=np.ones(self.shape, bool) if "contours" in self.case.wanted else None,
+            needed=needed,
             workers=self.case.workers,
         )
 
@@ -96,13 +99,14 @@ class Prior:
             self.contours, self.region, self.coupled_spacing, self.rho, self.reach, self.case.workers
         )
 
-    def described(self, scores: LabelScores, **maps: Array) -> LabelScores:
-        """`scores` with the scales in force, these maps and, if it is wanted, the contour map."""
-        if "contours" in self.case.wanted:
-            maps["contours"] = strongest_face(self.contours)
+    def whole_contour_map(self) -> Array:
+        return strongest_face(self._contours(np.ones(self.shape, bool))).reshape(self.case.shape)
+
+    def described(self, scores: LabelScores, **maps: Callable[[], Array]) -> LabelScores:
+        """`scores` with the scales in force, these maps and the contour map."""
         details = {
             "reach_mm": round(self.reach, 3),
             "contour_scale_mm": round(self.scale, 3),
             "slices_coupled": self.radius[0] > 0,
         }
-        return replace(scores, details=details, maps={k: v.reshape(self.case.shape) for k, v in maps.items()})
+        return replace(scores, details=details, maps={"contours": self.whole_contour_map, **maps})

@@ -99,20 +99,6 @@ def read_proposal(
     return Proposal(grid, np.array([0, *(labels[number] for number in order)]), maps)
 
 
-def looks_scaled(labels: Array) -> bool:
-    """Are these whole numbers one structure's probabilities out of 100 or 255, rather than labels?
-
-    Between 0 and the highest, such values are many, and they seldom repeat from one voxel to the next.
-    """
-    if labels.max() > 255:
-        return False
-    between = (labels > 0) & (labels < labels.max())
-    if np.count_nonzero(np.bincount(labels[between])) < 16:
-        return False
-    turned = ((labels.swapaxes(0, axis), between.swapaxes(0, axis)) for axis in range(3))
-    return all(np.sum((a[1:] == a[:-1]) & marked[1:]) < 0.25 * marked.sum() for a, marked in turned)
-
-
 def _checked(channel: Source[Volume]) -> Volume:
     volume = channel.read()
     low, high = float(volume.array.min()), float(volume.array.max())

@@ -32,9 +32,10 @@ def runs(monkeypatch):
     """The name of the recipe and the case of every fusion that is computed."""
     seen, run = [], job.run
 
-    def watched(prepared, recipe):
-        seen.append((recipe.name, prepared.cases[0]))
-        return run(prepared, recipe)
+    def watched(fusion, recipe):
+        result = run(fusion, recipe)
+        seen.append((recipe.name, result.prepared.cases[0]))
+        return result
 
     monkeypatch.setattr(job, "run", watched)
     return seen
@@ -127,7 +128,7 @@ def test_a_folder_of_registered_cases_goes_on_past_a_bad_one():
     Path("cases/untrue/truth.nii.gz").unlink()
     Path("cases/blind/target.nii").unlink()
     done = crossval("--methods", "lwv", atlases="cases", status=1)
-    assert "blind: " in done.stderr
+    assert "blind, lwv: " in done.stderr
     assert "untrue has no truth" in done.stderr and "off/truth.nii.gz is not on the grid" in done.stderr
     assert [(r["case"], r["dice"]) for r in rows_of(Path("out/results.csv"))] == [(c, "1.0") for c in "aabb"]
 

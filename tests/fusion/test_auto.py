@@ -145,7 +145,7 @@ def test_a_target_that_the_atlases_do_not_fit_is_flagged(spoil, caplog):
     assert "DO NOT FIT" in caplog.text
 
 
-def test_batch_calibrates_once_and_agrees_with_fuse(tmp_path, atlasfuse):
+def test_batch_learns_once_and_agrees_with_fuse(tmp_path, atlasfuse):
     target, atlases = blobs(41, atlases=6)
     inputs = save(tmp_path, target, atlases[:5])
     save(tmp_path / "other", atlases[5][0], [])
@@ -161,7 +161,7 @@ def test_batch_calibrates_once_and_agrees_with_fuse(tmp_path, atlasfuse):
         "-o",
         tmp_path / "out",
     )
-    assert len(list((tmp_path / "out").rglob("calibrations/*.npz"))) == 1
+    assert len(list((tmp_path / "out").rglob("models/*.npz"))) == 1
     for name, scan in ("a", "target.nii.gz"), ("b", "other/target.nii.gz"):
         atlasfuse("fuse", "--target", tmp_path / scan, *inputs[2:], "-o", tmp_path / "x.nii.gz")
         assert (tmp_path / "x.nii.gz").read_bytes() == (tmp_path / "out" / f"{name}.nii.gz").read_bytes()

@@ -60,7 +60,7 @@ def slow_energy(case, smooth, prior, neighbors=6, as_printed=False, data=1):
 def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
     target, atlases = noisy(seed, (4, 3, 3), 3, (1, 2, 3.5))
     options = {"neighbors": neighbors, "scaling": scaling, "smooth_weight": 0.4, "prior_weight": prior}
-    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="full", **options).layers()[0]
+    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="full", **options).groups()[0]
     energy = slow_energy(case, 0.4, prior, neighbors, scaling == "paper")
     before = atlasfuse.fuse(target, atlases, method="lwv").scores[0].code_map()
     assert scores.details["mrf"]["energy_before"] == pytest.approx(energy(before), rel=1e-5)
@@ -70,7 +70,7 @@ def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
 
 @given(SEEDS)
 def test_prior_alone_has_no_data_term(seed):
-    case, scores = atlasfuse.fuse(*noisy(seed, (4, 3, 2), 3), method="prior", preset="paper").layers()[0]
+    case, scores = atlasfuse.fuse(*noisy(seed, (4, 3, 2), 3), method="prior", preset="paper").groups()[0]
     energy = slow_energy(case, 0.5, 1.25, as_printed=True, data=0)
     assert scores.details["mrf"]["energy_after"] == pytest.approx(
         energy(scores.code_map()), rel=1e-5, abs=1e-5
@@ -80,7 +80,7 @@ def test_prior_alone_has_no_data_term(seed):
 @given(SEEDS, st.sampled_from([0.2, 0.6, 2]))
 def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
     target, atlases = noisy(seed, (2, 2, 2), 2)
-    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="smooth", smooth_weight=weight).layers()[
+    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="smooth", smooth_weight=weight).groups()[
         0
     ]
     energy = slow_energy(case, weight, 0)
@@ -91,7 +91,7 @@ def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
 
 @given(SEEDS, st.sampled_from([0.3, 3, 30]))
 def test_no_move_raises_the_energy(seed, prior):
-    case, scores = atlasfuse.fuse(*noisy(seed, (6, 5, 4), 4), method="lwv").layers()[0]
+    case, scores = atlasfuse.fuse(*noisy(seed, (6, 5, 4), 4), method="lwv").groups()[0]
     field, nodes = build_field(scores, case, Terms(1, 0.1, prior, 18))
     chosen = np.random.default_rng(seed).integers(field.starts[:-1], field.starts[1:])
     energies = [total_energy(field, chosen)]

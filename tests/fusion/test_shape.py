@@ -70,7 +70,7 @@ def test_a_label_that_no_atlas_gives_a_voxel_can_win_it():
 def test_weighted_shapes_follow_equations_5_and_6(method, weighting):
     target, atlases = blobs(7, spacing=(1, 1.5, 2))
     result = atlasfuse.fuse(target, atlases, method=method, gain=3)
-    case, scores = result.layers()[0]
+    case, scores = result.groups()[0]
     weights = np.full(case.codes.shape, 0.25)
     weights.reshape(4, -1)[:, case.region.voxels] = atlas_weights(case, weighting, gain=3).T
     signed = np.array(

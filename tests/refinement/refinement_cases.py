@@ -10,7 +10,7 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Grid
-from atlasfuse.pipeline.run import score_case
+from atlasfuse.pipeline.stages import score_case
 from atlasfuse.runtime.workers import Workers
 
 ONE = Workers(1)

@@ -72,7 +72,7 @@ def test_mean_and_variance_equal_dense_cholesky(geometry, noise):
 
 def test_few_probes_estimate_the_variance():
     case, _ = blobs(0, (8, 14, 14))
-    kernel = Prior(case, None, 0.15, None, None, True).kernel()
+    kernel = Prior(case, None, 0.15, None, None, True).covariance()
     k = as_matrix(kernel)
     exact = 4 * np.diag(np.linalg.solve(k + 4 * np.eye(len(k)), k))
     errors = posterior_variance(kernel, 4, ONE, probes=125).ravel() / exact - 1
@@ -115,26 +115,18 @@ def test_contours_beat_a_blur():
 
 @pytest.mark.parametrize("name", ["gp", "spectral", "blur"])
 def test_threads_change_nothing(name):
-    wanted = frozenset({"uncertainty", "contours"})
-    cases = [blobs(2, (6, 24, 28), threads=threads, wanted=wanted)[0] for threads in (1, 3)]
+    cases = [blobs(2, (6, 24, 28), threads=threads)[0] for threads in (1, 3)]
     one, three = (run(case, name, run(case, "mv")) for case in cases)
     np.testing.assert_array_equal(all_probabilities(one, 3), all_probabilities(three, 3))
     for key in one.maps:
-        np.testing.assert_array_equal(one.maps[key], three.maps[key])
-
-
-@pytest.mark.parametrize("name", ["gp", "spectral"])
-def test_asking_for_maps_changes_no_result(name):
-    cases = [blobs(3, (4, 40, 44), wanted=frozenset(w))[0] for w in ((), ("contours",))]
-    plain, mapped = (all_probabilities(run(case, name, run(case, "mv")), 3) for case in cases)
-    np.testing.assert_array_equal(plain, mapped)
+        np.testing.assert_array_equal(one.map(key), three.map(key))
 
 
 @pytest.mark.parametrize("name", ["gp", "spectral", "blur"])
 @pytest.mark.parametrize("shape", [(24, 1, 28), (24, 28, 1)])
 def test_a_plane_of_any_orientation_is_a_slice(name, shape):
     axial, _ = blobs(4, (1, 24, 28))
-    turned = make_case(axial.target.reshape(shape), axial.labels.reshape(-1, *shape))
+    turned = make_case(axial.target.reshape(shape), axial.codes.reshape(-1, *shape))
     first, second = (run(case, name, run(case, "mv")).code_map().ravel() for case in (axial, turned))
     np.testing.assert_array_equal(first, second)
 
@@ -142,7 +134,7 @@ def test_a_plane_of_any_orientation_is_a_slice(name, shape):
 @pytest.mark.parametrize("name", ["gp", "spectral", "blur"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 9), (3, 4, 5)])
 def test_one_label_everywhere_stays(name, shape):
-    case = make_case(np.zeros(shape), np.ones((1, *shape)), wanted=frozenset({"uncertainty", "contours"}))
+    case = make_case(np.zeros(shape), np.ones((1, *shape)))
     assert (run(case, name, run(case, "mv")).code_map() == 1).all()
 
 

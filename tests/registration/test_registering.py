@@ -12,7 +12,7 @@ from atlasfuse.core.volume import Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, collected_warnings
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.volumes import open_image
-from atlasfuse.pipeline.align import register_atlases
+from atlasfuse.pipeline import align
 from atlasfuse.register.greedy import Greedy
 from atlasfuse.register.pair import FAILED, Pair
 from atlasfuse.runtime.workers import Workers
@@ -22,7 +22,9 @@ IMAGE, LABELS = subject(0)
 
 def register(atlases, *target, threads=1, **options):
     channels = [in_memory(image, "target") for image in target or [IMAGE]]
-    return register_atlases(channels, atlases, workers=Workers(threads), **options)
+    return align.warped(
+        align.register(channels, atlases, workers=Workers(threads), **options), channels[0].grid
+    )
 
 
 def cropped(volumes, *box):
@@ -208,7 +210,7 @@ def test_refusals(atlas, target, message):
 def test_real_scans_fit_about_as_well_as_the_reference_registrations(shared_data, cohort, case):
     folder = shared_data / cohort / "registered" / case
     truth, target = open_image(folder / "truth.nii.gz").read().array, open_image(folder / "target.nii.gz")
-    ours = register_atlases([target], open_atlases(shared_data / cohort / "atlases")[:3], workers=Workers(1))
+    ours = register(open_atlases(shared_data / cohort / "atlases")[:3], target.read())
     scores = [
         [dice(labels_of(atlas), truth) for atlas in atlases] for atlases in (ours, open_atlases(folder)[:3])
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import pickle
 import queue
 import signal
@@ -16,14 +15,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch.task import Task
+from atlasfuse.pipeline.memory import likely_memory
 from atlasfuse.runtime.limits import available_memory
 
 # Each task as it ends, with what to say if it has left no record.
 Endings = Generator[tuple[Task, str], None, None]
-
-_TASK_BYTES, _VOXEL_BYTES = 500_000_000, 100
 
 
 class Executor(Protocol):
@@ -62,8 +59,7 @@ def _affordable(tasks: Sequence[Task]) -> int:
     """How many tasks the memory is likely to hold, going by the size of the first target."""
     for task in tasks:
         with contextlib.suppress(AtlasfuseError, OSError):  # the task itself will report that
-            voxels = math.prod(open_image(task.paths.target[0]).grid.shape)
-            return max(1, available_memory() // (_TASK_BYTES + _VOXEL_BYTES * voxels))
+            return max(1, int(available_memory() / likely_memory(task.paths.open(), task.recipe)))
     return 1
 
 

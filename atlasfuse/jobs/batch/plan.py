@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.atlas_sets import list_cases, list_targets
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.paths import entries
-from atlasfuse.io.store import file_digest
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch.task import Task, read_state, write_state
-from atlasfuse.jobs.fuse import InputPaths, OutputPaths
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.resume import Digests
+from atlasfuse.jobs.save import OutputPaths
+from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
 
@@ -27,13 +26,12 @@ class Batch:
     """The options of `batch`. Every path in `outputs` is a folder, for files named after the targets."""
 
     targets: Path
-    paths: InputPaths
+    paths: Request
     recipe: Recipe
     outputs: OutputPaths
     format: str = "nii.gz"
     registered: bool = False
-    work: Path | None = None
-    resolution: float | None = None
+    alignment: Alignment = field(default_factory=Alignment)
 
     @property
     def summary(self) -> Path:
@@ -70,14 +68,15 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     shared = replace(batch.paths, mask=None, exclude=())
     common = shared.open()
     listed, registered = _list(batch, common)
-    if registered and (batch.work or batch.resolution):
+    if registered and batch.alignment != Alignment():
         raise UsageError(
             "--work and --resolution are for registration, and these atlases are not registered again."
         )
-    work = None if registered else batch.work or batch.outputs.output / "work"
-    digests = _Digests(batch.state / "digests.json")
-    settings = (__version__, batch.recipe.describe(), batch.outputs.flatten, registered, batch.resolution)
-    common_digest = digests.of_atlases(common), digests.of([shared.label_table, shared.aliases])
+    work = batch.alignment.work or batch.outputs.output / "work"
+    alignment = None if registered else replace(batch.alignment, work=work)
+    known = read_state(batch.state / "digests.json").get("files", {})
+    digests = Digests(dict(known))
+    common_digest = digests.of_atlases(common.atlases)
     read = [
         batch.targets,
         *shared.files(common),
@@ -87,19 +86,24 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     def examine(name: str) -> BatchCase:
         try:
             paths = _with_masks(listed[name], name)
-            own = Inputs([], []) if common.atlases else InputPaths(atlases=paths.atlases).open()
+            own = Inputs([], []) if common.atlases else Request(atlases=paths.atlases).open()
             masks = [paths.mask, *(path for _, path in paths.exclude)]
             images = [_image_files(path) for path in (*paths.target, *masks)]
-            read.extend([*(file for files in images for file in files), *InputPaths().files(own)])
-            contents = common_digest, digests.of_atlases(own), [*map(digests.of, images)]
+            read.extend([*(file for files in images for file in files), *Request().files(own)])
+            outputs = batch.outputs_of(name)
+            # Each output counts by its name, so that a file left by other options is not taken for current.
+            asked = (
+                [label for label, _ in paths.exclude],
+                [file.name for file in outputs.files()],
+                outputs.flatten,
+            )
+            atlases = common_digest + digests.of_atlases(own.atlases)
+            files: list[Any] = [*images, [shared.label_table, shared.aliases]]
+            fingerprint = digests.key(batch.recipe, alignment, atlases, files, asked)
         except (AtlasfuseError, OSError) as error:
             return BatchCase(name, error=str(error))
-        outputs = batch.outputs_of(name)
-        # Each output counts by its name, so that a file left by other options is not taken for current.
-        asked = [label for label, _ in paths.exclude], [file.name for file in outputs.files()]
-        fingerprint = hashlib.sha256(repr((settings, asked, contents)).encode()).hexdigest()
         record = batch.state / "cases" / f"{name}.json"
-        task = Task(name, paths, batch.recipe, outputs, work, batch.resolution, fingerprint, record)
+        task = Task(name, paths, batch.recipe, outputs, alignment, fingerprint, record)
         return BatchCase(name, task, task.provenance())
 
     cases = workers.map(examine, listed, "Checking the inputs")
@@ -108,12 +112,12 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     _check_apart(batch)
     if pending and batch.outputs.save_contours:
         pending[0].outputs.check(shared, common, batch.recipe)
-    if save:
-        digests.save()
+    if save and digests.known != known:
+        write_state(batch.state / "digests.json", {"files": dict(sorted(digests.known.items()))})
     return cases
 
 
-def _list(batch: Batch, common: Inputs) -> tuple[dict[str, InputPaths], bool]:
+def _list(batch: Batch, common: Inputs) -> tuple[dict[str, Request], bool]:
     """Each target's paths, and whether its atlases are registered to it."""
     if common.atlases:
         # A lattice in common proves nothing: many collections give every scan the same origin and spacing.
@@ -136,7 +140,7 @@ def _list(batch: Batch, common: Inputs) -> tuple[dict[str, InputPaths], bool]:
     }, True
 
 
-def _with_masks(paths: InputPaths, name: str) -> InputPaths:
+def _with_masks(paths: Request, name: str) -> Request:
     def own(mask: Path) -> Path:
         found = list_cases(mask).get(name) if mask.is_dir() else mask
         if found is None:
@@ -171,39 +175,3 @@ def _check_apart(batch: Batch) -> None:
 
 def _has_role(path: Path) -> bool:
     return path.name.lower().removesuffix("tr") in ("images", "labels", "coverage")
-
-
-class _Digests:
-    """Digests of files' contents, computed again only for files whose size or times have changed."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.known: dict[str, list[Any]] = read_state(path).get("files", {})
-        self.changed = False
-
-    def of(self, files: Iterable[Path | None]) -> list[tuple[str, str] | None]:
-        """A name counts too, for a mask's is that of its structure."""
-        return [(file.name, self._digest(file)) if file and file.is_file() else None for file in files]
-
-    def of_atlases(self, inputs: Inputs) -> str:
-        contents = [
-            (
-                a.name,
-                a.subject,
-                [source and self.of(source.files) for source in (*a.images, a.labels, a.coverage)],
-            )
-            for a in inputs.atlases
-        ]
-        return hashlib.sha256(repr(contents).encode()).hexdigest()
-
-    def save(self) -> None:
-        if self.changed:
-            write_state(self.path, {"files": dict(sorted(self.known.items()))})
-
-    def _digest(self, file: Path) -> str:
-        status, key = file.stat(), str(file.absolute())
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        if self.known.get(key, [])[:-1] != stamp:
-            self.known[key] = [*stamp, file_digest(file)]
-            self.changed = True
-        return str(self.known[key][-1])

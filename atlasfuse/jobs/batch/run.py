@@ -46,7 +46,7 @@ def preview(cases: Sequence[BatchCase]) -> str:
     def row(case: BatchCase) -> list[str]:
         if not case.task:
             return [case.name, "fail", ""]
-        action = "up to date" if case.provenance else "segment" if case.task.work else "fuse"
+        action = "up to date" if case.provenance else "segment" if case.task.alignment else "fuse"
         return [case.name, action, str(case.task.outputs.output)]
 
     return format_table(("case", "action", "output"), map(row, cases))

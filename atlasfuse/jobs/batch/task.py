@@ -16,7 +16,10 @@ from typing import Any
 from atlasfuse.catalog import Recipe
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.outputs import provenance_path, write_text
-from atlasfuse.jobs.fuse import InputPaths, OutputPaths, fuse_files
+from atlasfuse.jobs.fuse import fuse_files
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.save import OutputPaths
+from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
 FORMAT = 1
@@ -27,25 +30,19 @@ class Task:
     """The record is removed before the work and written after it, so it vouches for complete outputs."""
 
     name: str
-    paths: InputPaths
+    paths: Request
     recipe: Recipe
     outputs: OutputPaths
-    work: Path | None  # None if the atlases are registered already
-    resolution: float | None
+    alignment: Alignment | None  # None if the atlases are registered already
     fingerprint: str  # of the options and of the inputs' contents
     record: Path
 
     def run(self, threads: int) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to remove partial files
-        arguments = self.paths, self.recipe, self.outputs, Workers(threads)
+        arguments = self.paths, self.recipe, self.outputs, Workers(threads), self.alignment
         notes, error = {"fingerprint": self.fingerprint}, None
         try:
-            if self.work:
-                from atlasfuse.jobs.segment import segment_files
-
-                segment_files(*arguments, work=self.work, resolution=self.resolution, notes=notes)
-            else:
-                fuse_files(*arguments, notes=notes, calibrations=self.record.parents[1] / "calibrations")
+            fuse_files(*arguments, notes, None if self.alignment else self.record.parents[1] / "models")
         except (AtlasfuseError, OSError) as failure:
             error = str(failure)
         except MemoryError:

@@ -1,6 +1,5 @@
 """`crossval`: segments every fold with every method, keeps the results to resume from, and ranks them."""
 
-import hashlib
 import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
-from atlasfuse.errors import AtlasfuseError, UsageError, collected_warnings, log
+from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.evaluate.cohort import Cohort
 from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
 from atlasfuse.io.outputs import check_outputs, provenance_path, write_text
@@ -20,9 +18,12 @@ from atlasfuse.io.store import file_digest
 from atlasfuse.jobs.crossval.folds import Fold, Folds, open_folds
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial
 from atlasfuse.jobs.evaluate.run import Scoring, measure_cohort, save
-from atlasfuse.jobs.fuse import InputPaths, describe, provenance_text
-from atlasfuse.pipeline.prepare import prepare
-from atlasfuse.pipeline.run import run
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.resume import Digests
+from atlasfuse.jobs.save import describe, provenance_text
+from atlasfuse.pipeline.prepare import needs
+from atlasfuse.pipeline.run import Job, run
+from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
 REPORTS = "results.csv", "results.json", "report.html"
@@ -48,7 +49,7 @@ def cross_validate(
     if register is None and not found.aligned:
         log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
     register = not found.aligned if register is None else register
-    runner = _Runner(contest.recipes, scoring, register, output, workers)
+    runner = _Runner(contest.recipes, scoring, Alignment(output) if register else None, output, workers)
     reports = [output / name for name in REPORTS]
     sources = [source for fold in found.folds for source in (fold.truth, *fold.inputs.sources())]
     files = {atlases, *scoring.files, *(file for source in sources for file in source.files)}
@@ -88,10 +89,10 @@ def _command(recipe: Recipe, atlases: Path, found: Folds, register: bool, scorin
 class _Runner:
     recipes: Mapping[str, Recipe]
     scoring: Scoring
-    register: bool
+    alignment: Alignment | None
     output: Path
     workers: Workers
-    _digests: dict[Path, str] = field(default_factory=dict)
+    digests: Digests = field(default_factory=Digests)
 
     def paths(self, fold: Fold, method: str) -> list[Path]:
         """Where a result may lie."""
@@ -107,51 +108,23 @@ class _Runner:
             return
         table, aliases = self.scoring.naming
         inputs = replace(fold.inputs, table=table, aliases=aliases)
-        paths = InputPaths(
-            [Path(s.name) for s in inputs.target],
-            None,
-            (),
-            None,
-            (),
-            self.scoring.label_table,
-            self.scoring.aliases,
-        )
-        listed = paths.describe(inputs)
+        listed = Request(label_table=self.scoring.label_table, aliases=self.scoring.aliases).describe(inputs)
+        job = Job(inputs, self.workers, self.alignment)
         with _noted(problems, fold.case):
-            with collected_warnings() as common:
-                if self.register:
-                    from atlasfuse.pipeline.align import register_atlases
-
-                    warped = register_atlases(
-                        inputs.target, inputs.atlases, work=self.output, workers=self.workers
-                    )
-                    inputs = replace(inputs, atlases=warped)
-                fold.truth.grid.check_on(inputs.reference.grid, fold.truth.name, inputs.reference.name)
-                prepared = prepare(inputs, self.recipes.values(), self.workers)
-            for method in (method for method in keys if method not in kept):
+            fold.truth.grid.check_on(inputs.reference.grid, fold.truth.name, inputs.reference.name)
+            for method in sorted(keys.keys() - kept, key=lambda m: (needs(inputs, self.recipes[m]), m)):
                 with _noted(problems, f"{fold.case}, {method}"):
-                    with collected_warnings() as own:
-                        result = run(prepared, self.recipes[method])
-                        provenance = describe(result, self.recipes[method], listed, [*common, *own])
-                    path = self.paths(fold, method)[prepared.named]
+                    result = run(job, self.recipes[method])
+                    path = self.paths(fold, method)[result.prepared.named]
                     write_segmentation(path, result.segmentation)
-                    provenance["resume"] = [keys[method], file_digest(path)]
+                    provenance = describe(result, listed) | {"resume": [keys[method], file_digest(path)]}
                     write_text(provenance_path(path), provenance_text(provenance))
                     yield method, path
 
     def _key(self, fold: Fold, recipe: Recipe) -> str:
-        """A digest of all that decides a result: the contents of the files, and not their names or dates."""
-        groups = [*(source.files for source in fold.inputs.sources()), self.scoring.files]
-        contents = [[self._input_digest(file) for file in files if file.is_file()] for files in groups]
-        # In a folder of masks, though, the names are the structures.
-        names = [[file.name for file in atlas.labels.files] for atlas in fold.inputs.atlases]
-        facts = __version__, recipe.describe(), self.register, bool(fold.inputs.mask), contents, names
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-    def _input_digest(self, file: Path) -> str:
-        if file not in self._digests:
-            self._digests[file] = file_digest(file)
-        return self._digests[file]
+        others = replace(fold.inputs, atlases=[]).sources()
+        files = [*(source.files for source in others), self.scoring.files]
+        return self.digests.key(recipe, self.alignment, self.digests.of_atlases(fold.inputs.atlases), files)
 
     def _kept(self, fold: Fold, method: str, key: str) -> Path | None:
         for path in self.paths(fold, method):

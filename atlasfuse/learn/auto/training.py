@@ -1,6 +1,5 @@
 """Learns the fixed methods' mistakes from the atlases: each in turn is the target of the others."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +13,9 @@ from atlasfuse.learn.auto.evidence import REACH, Evidence
 from atlasfuse.learn.auto.network import BATCH, Examples, predict, train
 from atlasfuse.runtime.workers import Workers
 
+Model = Mapping[str, Array]  # named arrays, so that it can be stored as it is
+
+_FEWEST_TO_LEARN = 3  # atlases: one to play the target, and two to dispute it
 _MOST_FOLDS = 16
 _FOLD_BUDGET = 30e6  # voxels times atlases, over all folds; beyond it a fold is a slab of the case
 _MOST_COPIED = 50e6  # atlas voxels that a fold should copy, however few of them are disputed
@@ -48,22 +50,11 @@ class Corrector:
         return examples._replace(codes=self.identities[examples.codes])
 
 
-def calibrate(case: Case) -> Corrector | None:
-    """Reads the atlases, never the target. None if they dispute too little to learn from."""
-    if case.store is None:
-        learnt = _learn(case)
-    else:
-        parts = [part for part in (case.codes, case.images, case.mask) if part is not None]
-        digests = case.workers.map(lambda array: hashlib.sha256(array.data).hexdigest(), parts)
-        learnt = case.store((digests, case.shape, case.spacing, case.hounsfield), lambda: _learn(case))
-    return Corrector(**learnt) if learnt else None
-
-
-def _learn(case: Case) -> Mapping[str, Array]:
-    """A Corrector's fields, or none."""
+def fit(case: Case) -> Model:
+    """A Corrector's fields from the atlases alone, or none if they are too few or dispute too little."""
     count = min(len(case.names), _MOST_FOLDS)
     work = case.region.voxels.size * len(case.names) * count
-    if not work:
+    if not work or count < _FEWEST_TO_LEARN:
         return {}
     needed = math.ceil(max(work / _FOLD_BUDGET, case.codes.size / _MOST_COPIED))
     slabs = _slabs(case, min(needed, count, case.region.voxels.size))
@@ -73,7 +64,7 @@ def _learn(case: Case) -> Mapping[str, Array]:
             case, number * len(case.names) // count, slabs[number % len(slabs)], _MOST_EXAMPLES // count
         )
 
-    folds = case.workers.map(fold, range(count), "Calibrating")
+    folds = case.workers.map(fold, range(count), "Leaving out each atlas")
     if sum(fold[1].size for fold in folds if fold) < BATCH:
         return {}
     examples, truth = _joined([fold for fold in folds if fold])

@@ -1,0 +1,113 @@
+"""The outputs of one fusion: checked before the work, and written after it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from atlasfuse import __version__
+from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.errors import UsageError
+from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
+from atlasfuse.io.segmentations import (
+    check_segmentation_output,
+    is_mask_folder,
+    write_segmentation,
+)
+from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
+from atlasfuse.jobs.request import Request
+from atlasfuse.pipeline.result import Result
+from atlasfuse.runtime.workers import Workers
+
+PROVENANCE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class OutputPaths:
+    """What one fusion writes, beside the provenance file."""
+
+    output: Path
+    save_probabilities: Path | None = None
+    save_uncertainty: Path | None = None
+    save_contours: Path | None = None
+    report: Path | None = None
+    flatten: bool = False  # may overlapping structures go into one label map?
+
+    @property
+    def maps(self) -> dict[str, Path]:
+        paths = {"uncertainty": self.save_uncertainty, "contours": self.save_contours}
+        return {name: path for name, path in paths.items() if path}
+
+    def files(self) -> list[Path]:
+        others = [path for path in (self.save_probabilities, self.report) if path]
+        return [self.output, provenance_path(self.output), *self.maps.values(), *others]
+
+    def check(self, request: Request, inputs: Inputs, recipe: Recipe) -> None:
+        """Refuse, before any work, what could not be written."""
+        if self.save_contours and recipe.refine not in ("gp", "spectral"):
+            raise UsageError("--save-contours needs a refinement that finds contours: gp or spectral.")
+        check_segmentation_output(self.output, reference=request.scan)
+        for path in self.maps.values():
+            check_volume_output(path)
+        folders = [self.save_probabilities] if self.save_probabilities else []
+        folders += [self.output] if is_mask_folder(self.output) else []
+        check_outputs(self.files(), request.files(inputs), folders=folders)
+
+
+def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] = ()) -> dict[str, Any]:
+    """The provenance file's contents. No time or thread count, so that a rerun gives the same bytes."""
+    registration = result.prepared.registration
+    return {
+        "format": PROVENANCE_FORMAT,
+        "version": __version__,
+        "options": result.recipe.describe(),
+        "inputs": inputs,
+        **result.quality,
+        "details": result.details,
+        "warnings": sorted({*warnings, *result.warnings}),
+        **({"registration": registration} if registration else {}),
+    }
+
+
+def provenance_text(provenance: Mapping[str, Any]) -> str:
+    return json.dumps(provenance, indent=2, ensure_ascii=False) + "\n"
+
+
+def save(
+    result: Result, provenance: Mapping[str, Any], target: Path | None, outputs: OutputPaths, workers: Workers
+) -> None:
+    """Write every output. The labels come last, so that Make finds them only when all is complete."""
+    if outputs.save_probabilities:
+        extension = ".nrrd" if outputs.output.suffix.lower() == ".nrrd" else ".nii.gz"
+        _save_probabilities(result, outputs.save_probabilities, extension, workers)
+    for name, path in outputs.maps.items():
+        write_volume(path, result.map(name))
+    if outputs.report:
+        from atlasfuse.report.fusion import fusion_report
+
+        image = open_image(target).read() if target else None
+        write_text(outputs.report, fusion_report(image, result.segmentation, provenance))
+    segmentation = result.segmentation
+    if outputs.flatten:
+        segmentation = replace(segmentation, layers=(result.labels,))
+    with atomic(provenance_path(outputs.output)) as record:  # if the labels fail, the old record stays
+        record.write_text(provenance_text(provenance), "utf-8", "backslashreplace")
+        write_segmentation(outputs.output, segmentation, reference=target)
+
+
+def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:
+    """`label_VALUE` files that sum to 1; structures that were fused separately get a subfolder each."""
+    cases = result.prepared.cases
+    with atomic_folder(folder) as temporary:
+
+        def write(item: tuple[int, int]) -> None:
+            group, label = item
+            parent = temporary / f"layer_{group + 1}" if len(cases) > 1 else temporary
+            write_volume(parent / f"label_{label}{extension}", result.probability(label, group))
+
+        items = [(group, int(label)) for group, case in enumerate(cases) for label in case.values]
+        workers.map(write, items, "Saving probabilities")
