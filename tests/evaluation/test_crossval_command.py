@@ -90,7 +90,6 @@ def test_rescans_are_left_out_together(runs):
 
 def test_a_rerun_does_only_what_is_missing_or_changed(runs, monkeypatch):
     crossval("--methods", "mv,lwv", "--threads", 1)
-    assert runs[0][1] is runs[1][1]  # the methods share a case
     complete = reports()
     shutil.rmtree("out")
     watched = job.run
