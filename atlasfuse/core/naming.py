@@ -1,12 +1,15 @@
 """Matching structures by name, and giving each one label value across a set of segmentations."""
 
+import functools
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from atlasfuse.core.layers import label_map, labels_in, present_labels, relabel
+from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
@@ -20,12 +23,27 @@ def name_key(name: str) -> str:
     return re.sub(r"(?<!\d)_|_(?!\d)", "", text) or name
 
 
+def structure_key(name: str) -> str:
+    """What all names of one structure share: as `name_key`, however the side is spelt and wherever it is."""
+    side, rest = split_side(name)
+    return name_key(rest) + side[:1]
+
+
+def placeholder_numbers(names: Sequence[str]) -> list[int] | None:
+    """The numbers in names like Segment_7 or Label_7, if every name has one of its own."""
+    numbers = [int(match[1]) for name in names if (match := _PLACEHOLDER.fullmatch(name))]
+    return numbers if len(set(numbers)) == len(names) else None
+
+
 def numbered(names: Sequence[str], own: Sequence[int] = ()) -> list[int]:
-    """Labels for a file's structures: its own if distinct, else from names like Label_7, else by name."""
-    in_names = [int(match[1]) for name in names if (match := _PLACEHOLDER.fullmatch(name))]
-    for labels in (own, in_names):
-        if len({label for label in labels if label > 0}) == len(names):
-            return list(labels)
+    """Labels for a file's structures: from names like Label_7, else its own if distinct, else by name.
+
+    Names come first because programs renumber: Slicer does whenever it merges layers.
+    """
+    if numbers := placeholder_numbers(names):
+        return numbers
+    if len({label for label in own if label > 0}) == len(names):
+        return list(own)
     order = sorted(range(len(names)), key=lambda index: name_key(names[index]))
     return [order.index(index) + 1 for index in range(len(names))]
 
@@ -50,16 +68,13 @@ def unify(
     """The same segmentations with one label value, name and colour for each structure.
 
     Named structures take their values from the table, else from their files if these agree, else in order
-    of name. Two names of one file that mean the same structure are merged.
+    of name. Two structures of one file stay two, however alike their names, unless an alias joins them.
     """
     if not any(each.named for each in segmentations):
         return _unify_label_maps(segmentations, table)
     meanings = _meanings(aliases)
     segmentations = [each if each.named else _name_by_table(each, table, meanings) for each in segmentations]
-
-    def key(name: str) -> str:
-        return name_key(meanings.get(name_key(name), name))
-
+    key = matching([[own.name for own in each.structures.values()] for each in segmentations], aliases)
     found: dict[str, list[tuple[int, Structure]]] = defaultdict(list)
     for each in segmentations:
         for label, structure in each.structures.items():
@@ -67,18 +82,48 @@ def unify(
     listed: dict[str, list[int]] = defaultdict(list)
     for label, structure in table.items():
         listed[key(structure.name)].append(label)
-    values = _choose_values(
-        {name: {label for label, _ in found[name]} for name in sorted(found)}, listed, table
-    )
-    preferred = {name_key(name): name for name in sorted(meanings.values(), reverse=True)}
-    structures = {}
-    for name, value in values.items():
-        seen = [structure for _, structure in found[name]]
-        structures[value] = _describe(seen, table.get(value) or Structure(preferred.get(name, "")))
+    preferred = {key(name): name for name in sorted(meanings.values(), reverse=True)}
+    seen = {name: [structure for _, structure in own] for name, own in found.items()}
+    spelt = {name: name_key(preferred.get(name) or _describe(own, None).name) for name, own in seen.items()}
+    for name in found.keys() & listed.keys():
+        alike = [label for label in listed[name] if name_key(table[label].name) == spelt[name]]
+        listed[name] = alike or listed[name]
+    order = sorted(found, key=lambda name: (spelt[name], name))
+    values = _choose_values({name: {label for label, _ in found[name]} for name in order}, listed, table)
+    structures = {
+        value: _describe(seen[name], table.get(value) or Structure(preferred.get(name, "")))
+        for name, value in values.items()
+    }
     return [
         _renumber(each, {label: values[key(own.name)] for label, own in each.structures.items()}, structures)
         for each in segmentations
     ]
+
+
+def matching(files: Sequence[Collection[str]], aliases: Mapping[str, str] = {}) -> Callable[[str], str]:
+    """A function that gives equal keys to the names of one structure, given the names in each file."""
+    meanings = _meanings(aliases)
+    by_side = {structure_key(alias): meanings[name_key(alias)] for alias in sorted(aliases)}
+    counts = Counter(name for names in files for name in names)
+    # Only capitals show the side in LParotid, and lparotid must still be the same.
+    sided = {name_key(name): structure_key(name) for name in sorted(counts) if split_side(name)[0]}
+
+    def meaning(name: str) -> str | None:
+        return meanings.get(name_key(name)) or by_side.get(structure_key(name))
+
+    @functools.cache
+    def shared(name: str) -> str:
+        name = meaning(name) or name
+        return sided.get(name_key(name)) or structure_key(name)
+
+    # Of a file's names with one key, the commonest keeps it, and the others match only to the letter.
+    apart = set()
+    for names in files:
+        keepers: dict[str, str] = {}
+        for name in sorted(names, key=lambda name: (-counts[name], name)):
+            if name_key(name) not in meanings and keepers.setdefault(shared(name), name) != name:
+                apart.add(name)
+    return lambda name: f"{shared(name)}\0{name}" if name in apart else shared(name)
 
 
 def _meanings(aliases: Mapping[str, str]) -> dict[str, str]:
@@ -116,15 +161,21 @@ def _choose_values(
 
 
 def _describe(seen: Sequence[Structure], listed: Structure | None) -> Structure:
-    """The table's name and colour, else the commonest among the files, else the first in sorted order."""
-    names, colors = sorted(each.name for each in seen), sorted(each.color for each in seen if each.color)
-    kinds = sorted(each.kind for each in seen if each.kind)
-    listed = listed or Structure("")
-    return Structure(
-        listed.name or max(names, key=names.count),
-        listed.color or max(colors, key=colors.count, default=None),
-        listed.kind or max(kinds, key=kinds.count, default=""),
-    )
+    """What the table says, else the commonest among the files, else the first in sorted order."""
+
+    def commonest(*fields: str) -> dict[str, Any]:
+        givers = [listed] if listed and getattr(listed, fields[0]) else seen
+        rows = [[getattr(each, name) for name in fields] for each in givers if getattr(each, fields[0])]
+        rows.sort(key=lambda row: (row[0], repr(row)))
+        return dict(zip(fields, max(rows, key=rows.count), strict=True)) if rows else {}
+
+    parts = commonest("name") | commonest("color") | commonest("kind") | commonest("tags")
+    structure = replace(seen[0], **parts | commonest("code", "category", "modifier"))
+    if len(seen) > 1:  # that an atlas was "completed" says nothing of what is made from it
+        return replace(
+            structure, tags=tuple(tag for tag in structure.tags if tag[0] != "Segmentation.Status")
+        )
+    return structure
 
 
 def _unify_label_maps(
@@ -184,4 +235,5 @@ def _renumber(
                 union = label_map(segmentation, olds)
                 layers.append(relabel(union, dict.fromkeys(olds, new)))
     layers = layers or [label_map(segmentation, ())]
-    return Segmentation(segmentation.grid, tuple(layers), {new: all_[new] for new in sorted(sources)}, True)
+    structures = {new: all_[new] for new in sorted(sources)}
+    return replace(segmentation, layers=tuple(layers), structures=structures, named=True)

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from atlasfuse.core.volume import Grid, Source, Volume
+from atlasfuse.core.volume import Array, Grid, Source, Volume
+
+
+@dataclass(frozen=True, order=True)
+class Code:
+    """A term of a scheme such as SNOMED CT or FMA. `details` are DICOM's further fields, by keyword."""
+
+    value: str
+    scheme: str
+    meaning: str
+    details: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -13,11 +23,24 @@ class Structure:
     """What a label stands for. The colour is red, green and blue from 0 to 255.
 
     `kind` is DICOM's RT ROI Interpreted Type (ORGAN, PTV, SUPPORT...) in upper case, or '' if unknown.
+    `code` says what it is, within a `category` and with a `modifier` such as its side. `tags` are Slicer's.
     """
 
     name: str
     color: tuple[int, int, int] | None = None
     kind: str = ""
+    code: Code | None = None
+    category: Code | None = None
+    modifier: Code | None = None
+    tags: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Landmark:
+    """A point of interest, such as an isocentre, or several under one name: (N, 3) in RAS millimetres."""
+
+    structure: Structure
+    points: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +58,7 @@ class Segmentation:
     layers: tuple[Volume, ...]
     structures: Mapping[int, Structure] = field(default_factory=dict)
     named: bool = False
+    landmarks: tuple[Landmark, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

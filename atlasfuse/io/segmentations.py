@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,14 +83,18 @@ def labelled_extent(labels: Source[Segmentation], grid: Grid) -> Source[Volume] 
 
 
 def _open_masks(folder: Path, files: list[Path]) -> Source[Segmentation]:
-    masks: dict[str, Header] = {}
+    masks: dict[str, list[Header]] = defaultdict(list)
     for file in files:
         header = open_header(file)
         check_single(header)
-        other = masks.setdefault(name_key(_mask_name(file)), header)
-        if other is not header:
-            raise AtlasfuseError(f"{other.path} and {file} are masks of one structure. Remove or rename one.")
-    headers = [masks[key] for key in sorted(masks)]
+        # PTV-3mm and PTV_3mm are two masks of one export, unless their formats show that they are not.
+        alike = masks[name_key(_mask_name(file))]
+        if alike and extension(alike[0].path) != extension(file):
+            raise AtlasfuseError(
+                f"{alike[0].path} and {file} are masks of one structure. Remove or rename one."
+            )
+        alike.append(header)
+    headers = [header for key in sorted(masks) for header in masks[key]]
     grid = _common_grid(headers)
     names = [_mask_name(header.path) for header in headers]
     labels = numbered(names)
@@ -168,7 +174,7 @@ def write_segmentation(path: Path, segmentation: Segmentation, *, reference: Pat
 
 def _write_masks(path: Path, segmentation: Segmentation) -> None:
     structures = described(segmentation)
-    keys = [name_key(structure.name) for structure in structures.values()]
+    keys = [unicodedata.normalize("NFC", structure.name).casefold() for structure in structures.values()]
     with atomic_folder(path) as folder:
         for (label, structure), key in zip(structures.items(), keys, strict=True):
             name = structure.name if keys.count(key) == 1 else f"{structure.name}_{label}"

@@ -15,7 +15,7 @@ from numpy.testing import assert_equal
 
 from atlasfuse.core.layers import Group, label_map, overlaps, plan_groups, relabel
 from atlasfuse.core.naming import name_key, unify
-from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.structures import Code, Segmentation, Structure
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.segmentations import holds_overlap, open_segmentation, write_segmentation
@@ -205,3 +205,44 @@ def test_flattening_and_overlaps_equal_their_definitions(masks, labels, count):
 def test_a_label_map_keeps_the_smaller_structure_whole(tmp_path):
     write_segmentation(tmp_path / "a.nii.gz", named({"L": LEFT, "Body": BODY}))
     assert np.array_equal(load(tmp_path / "a.nii.gz")[0], 2 * BODY - LEFT)
+
+
+def test_sides_match_however_they_are_spelt():
+    spellings = ["Parotid_L", "Parotid_L", "Lt Parotid", "L_Parotid", "Parotid (L)", "LParotid", "lparotid"]
+    files = [named({name: LEFT, "Right parotid": RIGHT}) for name in spellings]
+    assert all(values(each) == {"Parotid_L": 1, "Right parotid": 2} for each in unify(files))
+    table = {4: Structure("Left-Parotid"), 9: Structure("Parotid_L"), 7: Structure("Parotid_R")}
+    assert values(unify(files, table)[2]) == {"Parotid_L": 9, "Parotid_R": 7}
+
+
+def test_similar_names_of_one_file_stay_two(tmp_path):
+    masks = {"PTV-3mm": LEFT, "PTV_3mm": RIGHT}
+    both, one = unify([named(masks), named({"PTV_3mm": BODY})])
+    assert_equal(masks_of(both), masks)
+    assert values(one) == {"PTV_3mm": values(both)["PTV_3mm"]}
+    write_segmentation(tmp_path / "masks", both)
+    assert_equal(masks_of(open_segmentation(tmp_path / "masks").read()), masks)
+    [joined] = unify([named(masks)], aliases={"PTV-3mm": "PTV"})
+    assert_equal(masks_of(joined), {"PTV": LEFT | RIGHT})
+
+
+@pytest.mark.parametrize("stored, warned", [((1, 2), False), ((2, 1), False), ((1, 3), True)])
+def test_default_names_outlast_slicers_renumbering(tmp_path, caplog, stored, warned):
+    header = {"Segment0_Name": "Segment_1", "Segment1_Name": "Segment_2"}
+    header |= {f"Segment{number}_LabelValue": str(value) for number, value in enumerate(stored)}
+    nrrd.write(str(tmp_path / "a.seg.nrrd"), (stored[0] * LEFT + stored[1] * RIGHT).astype(np.uint8), header)
+    read = open_segmentation(tmp_path / "a.seg.nrrd").read()
+    assert np.array_equal(label_map(read).on(read.grid).array, LEFT + 2 * RIGHT)
+    assert ("Segment_2 is stored as 3" in caplog.text) == warned
+
+
+def test_slicers_tags_survive(tmp_path):
+    entry = "TerminologyEntry:My list~SCT^123037004^Anatomical Structure~SCT^113197003^Rib~^^~Regions~^^~^^|"
+    tags = f"Segmentation.Status:completed|{entry}"
+    header = {"Segment0_Name": "ribs", "Segment0_Tags": tags}
+    nrrd.write(str(tmp_path / "a.seg.nrrd"), LEFT.astype(np.uint8), header)
+    read = open_segmentation(tmp_path / "a.seg.nrrd").read()
+    assert read.structures[1].code == Code("113197003", "SCT", "Rib")
+    for files, expected in (([read], tags), ([named({"Ribs": LEFT}), read], entry)):
+        write_segmentation(tmp_path / "b.seg.nrrd", unify(files)[0])
+        assert nrrd.read_header(str(tmp_path / "b.seg.nrrd"))["Segment0_Tags"] == expected
