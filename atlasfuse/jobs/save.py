@@ -36,6 +36,7 @@ class OutputPaths:
     save_contours: Path | None = None
     report: Path | None = None
     flatten: bool = False  # may overlapping structures go into one label map?
+    force: bool = False  # write a misfit, or replace labels that are not ours or were edited
 
     @property
     def maps(self) -> dict[str, Path]:
