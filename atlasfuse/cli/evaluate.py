@@ -25,6 +25,12 @@ scoring_options = combined(
         metavar="MM",
         help="For surface Dice and added path length.",
     ),
+    click.option(
+        "--criteria",
+        type=PATH,
+        metavar="CSV",
+        help="Each structure's tolerance and limits, in columns such as structure,tolerance,dice,hd95.",
+    ),
     naming_options,
 )
 
@@ -70,14 +76,14 @@ def evaluate(
     """
     from atlasfuse.jobs.evaluate.run import check_complete, evaluate_files
     from atlasfuse.jobs.evaluate.scoring import Scoring
-    from atlasfuse.report.tables import rows_table, summary_table, summary_text
+    from atlasfuse.report.tables import agreement_table, rows_table, summary_table, summary_text
 
     cohort = evaluate_files(results, truth, target, folders, take(Scoring, options), outputs, workers)
     if outputs:
         log.info("%s", summary_text(cohort))
     else:
         by_structure = [summary_table(cohort, list(cohort.structures))] if len(cohort.cases) > 1 else []
-        click.echo(
-            "\n\n".join(map(str, [rows_table(cohort, cohort.rows()), *by_structure, summary_text(cohort)]))
-        )
+        by_structure += [agreement_table(cohort)] if cohort.agreements else []
+        parts = rows_table(cohort, cohort.rows()), *by_structure, summary_text(cohort)
+        click.echo("\n\n".join(map(str, parts)))
     check_complete(cohort)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.evaluate.agreement import FEWEST_CASES, Agreement
 from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
 from atlasfuse.evaluate.metrics import Measurement
 from atlasfuse.evaluate.statistics import holm, wilcoxon
@@ -57,6 +58,16 @@ class Comparison(NamedTuple):
     p_holm: float  # within one metric's comparisons
 
 
+class Origin(NamedTuple):
+    """What made one result."""
+
+    version: str
+    recipe: str
+    atlases: Sequence[str]
+    same_as_target: Sequence[str]  # the atlases that are the very scan that was segmented
+    checked: bool  # could every atlas be compared with it?
+
+
 @dataclass(frozen=True, eq=False)
 class Cohort:
     """A label stands for one structure throughout."""
@@ -67,6 +78,9 @@ class Cohort:
     problems: Sequence[str] = ()  # why cases are missing
     subjects: Mapping[str, str] = field(default_factory=dict)  # whose scan a case is, where that is known
     pairs: Sequence[tuple[str, str]] | None = None  # the methods to compare; None for all pairs
+    origins: Mapping[str, Mapping[str, Origin]] = field(default_factory=dict)  # by method, then case
+    warnings: Sequence[str] = ()  # what may make the scores mislead
+    notes: Sequence[str] = ()  # what was left out on purpose
 
     def rows(self, method: str | None = None) -> list[Row]:
         methods = self.results if method is None else [method]
@@ -105,6 +119,22 @@ class Cohort:
         """How many structures have each status, and how many of the extra ones are "invented"."""
         found = [row.structure for row in self._rows_of[method, label]]
         return Counter([*(s.status for s in found), *("invented" for s in found if s.invented)])
+
+    def judged(self, method: str, label: int | None = None) -> list[Row]:
+        """The rows that have passed or failed."""
+        return [row for row in self._rows_of[method, label] if row.structure.passed is not None]
+
+    @cached_property
+    def agreements(self) -> dict[tuple[str, int], Agreement]:
+        """Of the volumes, by method and label, where enough cases have that structure in their truth."""
+        found = {}
+        for label, method in itertools.product(self.structures, self.ranking):
+            result, truth = (
+                [*self.scores(method, side, label).values()] for side in ("result_ml", "truth_ml")
+            )
+            if len(truth) >= FEWEST_CASES:
+                found[method, label] = Agreement.of(result, truth)
+        return found
 
     @cached_property
     def ranking(self) -> list[str]:

@@ -1,8 +1,9 @@
 """Every metric of every structure, for one result against one truth."""
 
+import functools
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Grid, Volume, union_box
 from atlasfuse.errors import UsageError
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE, METRICS
+from atlasfuse.evaluate.criteria import Criterion, tolerance_of
 from atlasfuse.evaluate.runs import NO_RUNS, count_components, paint, runs_box, structure_runs, voxel_count
 from atlasfuse.evaluate.surfaces import SurfaceMeter
 from atlasfuse.runtime.workers import Workers
@@ -25,6 +27,8 @@ class Measurement:
     name: str
     values: dict[str, float]
     invented: bool = False  # the result has it, and the truth is a label map that says it is not there
+    empty: tuple[str, ...] = ()  # "result" and "truth", if they list it by name without a voxel
+    criterion: Criterion | None = None
 
     @property
     def title(self) -> str:
@@ -45,6 +49,17 @@ class Measurement:
         """Sorts the worst first, and those that the truth never contoured last."""
         return not self.counts_in("dice"), self.values["dice"]
 
+    @property
+    def failures(self) -> list[str]:
+        """The metrics that miss their limits."""
+        return self.criterion.failures(self.values) if self.criterion and self.counts_in("dice") else []
+
+    @property
+    def passed(self) -> bool | None:
+        """None if it has no limits, or no truth to be judged by."""
+        judged = self.criterion and self.criterion.limits and self.counts_in("dice")
+        return not self.failures if judged else None
+
     def counts_in(self, metric: str) -> bool:
         """Is it part of this metric's means? An invented structure has no surface or volume to match."""
         return self.in_truth or (self.invented and metric in _OVERLAPS)
@@ -63,30 +78,40 @@ def measure(
     convention: str = "deepmind",
     tolerance: float = DEFAULT_TOLERANCE,
     covered: Container[int] = (),
+    wanted: Callable[[int], bool] = lambda label: True,
+    criterion_of: Callable[[int], Criterion | None] = lambda label: None,
     workers: Workers | None = None,
 ) -> list[Measurement]:
     """Compare structures of equal label value, in ascending order. Distances and `tolerance` are in mm.
 
     The two may be any crops and orientations of one lattice; each is background outside its own grid.
     A label map speaks for every label. A named truth speaks for those that it contours and those `covered`.
+    A label's criterion may give it a tolerance of its own.
     """
     check_settings(convention, tolerance)
     workers = workers or Workers(1)
     grid = _slice_first(truth.grid.canonical())
     flat = grid.shape[0] == 1 and result.grid.box_in(grid)[0] == slice(0, 1)
-    meter = SurfaceMeter(grid.affine[:3, :3], flat, convention, tolerance)
+    meter = functools.cache(functools.partial(SurfaceMeter, grid.affine[:3, :3], flat, convention))
     found, true = workers.map(lambda segmentation: structure_runs(segmentation, grid), (result, truth))
     listed = [label for side in (result, truth) if side.named for label in side.structures]
     names = {label: s.name for side in (result, truth) for label, s in side.structures.items()}
 
     def one(label: int) -> Measurement:
-        name = names.get(label, "")
+        name, criterion = names.get(label, ""), criterion_of(label)
+        empty = tuple(
+            word
+            for word, side, runs in (("result", result, found), ("truth", truth, true))
+            if side.named and label in side.structures and label not in runs
+        )
         if label not in found and label not in true:
-            return absent(label, name)
-        values = _compare(found.get(label, NO_RUNS), true.get(label, NO_RUNS), grid, meter)
-        return Measurement(label, name, values, label not in true and (label in covered or not truth.named))
+            return replace(absent(label, name), empty=empty, criterion=criterion)
+        own_meter = meter(tolerance_of(criterion, tolerance))
+        values = _compare(found.get(label, NO_RUNS), true.get(label, NO_RUNS), grid, own_meter)
+        invented = label not in true and (label in covered or not truth.named)
+        return Measurement(label, name, values, invented, empty, criterion)
 
-    return workers.map(one, sorted({*found, *true, *listed}))
+    return workers.map(one, filter(wanted, sorted({*found, *true, *listed})))
 
 
 def measure_arrays(

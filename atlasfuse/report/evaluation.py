@@ -1,11 +1,12 @@
 """The report of `evaluate` and `crossval`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from atlasfuse.core.volume import Array, Grid, Volume
-from atlasfuse.evaluate.cohort import COMPARED, Cohort, Row, Spread
+from atlasfuse.evaluate.cohort import COMPARED, Cohort, Origin, Row, Spread
 from atlasfuse.evaluate.columns import METRICS
 from atlasfuse.report import tables
+from atlasfuse.report.findings import cautions, remarks, some
 from atlasfuse.report.page import (
     Html,
     bullets,
@@ -21,7 +22,7 @@ from atlasfuse.report.page import (
     tag,
 )
 from atlasfuse.report.pictures import Contour, three_planes
-from atlasfuse.report.plots import box_plot
+from atlasfuse.report.plots import bland_altman, box_plot
 
 _RESULT_COLOR, _TRUTH_COLOR = "#ffc400", "#00a2f0"  # apart for colour-blind readers too
 _MOST_PLOTS, _WORST_CASES, _LONG_TABLE, _MOST_ROWS = 8, 10, 25, 5000
@@ -31,6 +32,10 @@ _MEANS = (
     "Extra ones have a name that the truth never contoured, and are left out."
 )
 _BOXES = "Boxes span the quartiles, with a bar at the median. Whiskers reach the last value within 1.5 IQR."
+_AGREEMENT = (
+    "Bias is the mean of result minus truth, over the cases whose truth has the structure; a missed one has "
+    "volume 0. The limits of agreement lie 1.96 SD to either side. ICC(A,1) is of absolute agreement."
+)
 _TESTS = (
     "Two-sided Wilcoxon signed-rank tests, with one pair of scores for each case, or for each subject where "
     "these are known. Holm's correction covers the comparisons of one metric."
@@ -47,9 +52,8 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
     best, several = cohort.ranking[0], len(cohort.results) > 1
     dice = {label: cohort.spread(best, "dice", label) for label in cohort.structures}
     by_dice = sorted(dice, key=lambda label: dice[label].mean if dice[label].n else 2)
-    problems = (
-        section("The results are incomplete", bullets(cohort.problems), alert=True) if cohort.problems else ""
-    )
+    alerts = {"The results are incomplete": cohort.problems, "Warnings": cautions(cohort)}
+    criteria = tables.criteria_table(cohort)
     if len(cohort.cases) > 1 or several:
         lines = tables.summary_table(cohort, by_dice)
     else:
@@ -57,21 +61,24 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
     by_structure = folded("By structure, worst first", table(*lines), shown=len(lines.rows) <= _LONG_TABLE)
     statistics = [section("Distributions", *_plots(cohort, by_dice), note(_BOXES))]
     statistics += [_comparisons(cohort)] if cohort.comparisons else []
+    statistics += [section("Agreement of volumes", *_agreement(cohort))] if cohort.agreements else []
     worst = [section("Worst first", *_worst(cohort, figures))]
     return page(
         "Cross-validation report" if command else "Evaluation report",
         tables.definitions(cohort),
-        problems,
+        *(section(title, bullets(listed), alert=True) for title, listed in alerts.items() if listed),
         cards(_headlines(cohort, best)),
+        section("Criteria", table(*criteria)) if criteria.rows else "",
         section(
             "Summary",
             table(*tables.summary_table(cohort)),
             note(_MEANS),
-            bullets(tables.remarks(cohort)),
+            bullets(remarks(cohort)),
             by_structure,
             join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
         ),
         *(statistics + worst if len(cohort.cases) > 1 else worst + statistics),
+        section("What made the results", *(_origins(cohort, method) for method in cohort.ranking)),
         section("All measurements", *(_measurements(cohort, method) for method in cohort.ranking)),
     )
 
@@ -79,6 +86,8 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
 def _headlines(cohort: Cohort, best: str) -> Iterator[tuple[object, str]]:
     if len(cohort.results) > 1:
         yield best, f"best of {len(cohort.results)} by Dice"
+    if judged := cohort.judged(best):
+        yield tables.passes(judged), "structures pass"
     for metric in "dice", "surface_dice":
         yield METRICS[metric].text(cohort.spread(best, metric).mean), f"mean {METRICS[metric].title}"
     hd95 = Spread.of(row.structure.values["hd95"] for row in cohort.rows(best) if row.structure.in_truth)
@@ -117,6 +126,46 @@ def _plots(cohort: Cohort, labels: Sequence[int]) -> Iterator[Html]:
         yield note(f"The {shown} structures of lowest Dice are plotted separately, of {len(labels)}.")
 
 
+def _agreement(cohort: Cohort) -> Iterator[Html]:
+    """The table, and the best method's Bland-Altman plots from the widest limits down."""
+    lines, best = tables.agreement_table(cohort), cohort.ranking[0]
+    yield folded("By structure", table(*lines), shown=len(lines.rows) <= _LONG_TABLE)
+    yield note(_AGREEMENT)
+    own = {label: found for (method, label), found in cohort.agreements.items() if method == best}
+    labels = sorted(own, key=lambda label: -max(map(abs, own[label].limits_ml)) / own[label].truth_ml)
+    plots = [
+        bland_altman(
+            cohort.structures[label] + f", {best}" * (len(cohort.results) > 1),
+            cohort.scores(best, "result_ml", label),
+            cohort.scores(best, "truth_ml", label),
+            own[label],
+        )
+        for label in labels
+    ]
+    yield tag("div", *plots[:_MOST_PLOTS], class_="plots")
+    if rest := plots[_MOST_PLOTS:]:
+        yield folded(f"{len(rest)} more Bland-Altman plots", tag("div", *rest, class_="plots"))
+
+
+def _origins(cohort: Cohort, method: str) -> Html:
+    origins = cohort.origins.get(method, {})
+
+    def each(fact: Callable[[Origin], Sequence[str]]) -> str:
+        return ", ".join(sorted({word for origin in origins.values() for word in fact(origin)}))
+
+    unchecked = [case for case in cohort.results[method] if case not in origins or not origins[case].checked]
+    found = [case for case, origin in origins.items() if origin.same_as_target]
+    verdicts = [f"{some(found)}."] * bool(found) + [f"Not known for {some(unchecked)}."] * bool(unchecked)
+    facts = {
+        "Version": each(lambda origin: [f"atlasfuse {origin.version}"]),
+        "Method": each(lambda origin: [origin.recipe]),
+        "Atlases": each(lambda origin: origin.atlases),
+        "Cases without a provenance file": some([c for c in cohort.results[method] if c not in origins]),
+        "Cases that are also an atlas": " ".join(verdicts) or "None.",
+    }
+    return table(("Results", method), [fact for fact in facts.items() if fact[1]], 2)
+
+
 def _comparisons(cohort: Cohort) -> Html:
     others = folded("Other metrics", table(*tables.comparison_table(cohort, COMPARED[1:])))
     return section(
@@ -134,7 +183,9 @@ def _worst(cohort: Cohort, figures: Sequence[tuple[Row, Html]]) -> Iterator[Html
     for (method, case, structure), planes in figures:
         numbers = [f"{METRICS[m].title} {METRICS[m].text(structure.values[m])}" for m in ("dice", "hd95")]
         facts = [case, *[method] * (len(cohort.results) > 1), *numbers]
-        status = "" if structure.status == "ok" else f" ({tables.status_text(structure)})"
+        status = (
+            "" if structure.status == "ok" else f" ({'invented' if structure.invented else structure.status})"
+        )
         yield figure(tag("b", structure.title, status), " · ", " · ".join(facts), planes=planes)
 
 

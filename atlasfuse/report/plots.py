@@ -1,16 +1,18 @@
-"""Box plots as SVG."""
+"""Box plots and Bland-Altman plots as SVG."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from atlasfuse.core.volume import Array
+from atlasfuse.evaluate.agreement import Agreement
+from atlasfuse.evaluate.columns import size_text
 from atlasfuse.report.page import Html, tag
 
 _WIDTH, _ROW, _TOP = 500, 20, 24
 _LONGEST_NAME, _MOST_DOTS = 30, 40
-_INK, _FILL, _FAILED = "#1f5fa8", "#d6e6f7", "#c62828"
+_INK, _FILL, _FAILED, _GRID = "#1f5fa8", "#d6e6f7", "#c62828", "#e3e8ee"
 
 
 def box_plot(title: str, groups: Sequence[tuple[str, Iterable[float]]]) -> Html:
@@ -29,16 +31,63 @@ def box_plot(title: str, groups: Sequence[tuple[str, Iterable[float]]]) -> Html:
 
     parts = [tag("text", title, x=left, y=14, font_weight=600, font_size=13)]
     for tick, x in zip(ticks, place(ticks), strict=True):
-        parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=bottom, stroke="#e3e8ee"))
+        parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=bottom, stroke=_GRID))
         parts.append(tag("text", f"{tick:g}", x=x, y=bottom + 13, text_anchor="middle"))
     for row, (name, values) in enumerate(zip(names, samples, strict=True)):
         marks = [tag("text", name, x=left - 8, y=4, text_anchor="end"), *_box(place(values))]
         if failures := np.isinf(values).sum():
             marks.append(tag("text", f"{failures} inf", x=right + 7, y=4, fill=_FAILED))
         parts.append(tag("g", *marks, transform=f"translate(0 {_TOP + _ROW * row + _ROW // 2})"))
-    return tag(
-        "svg", *parts, viewBox=f"0 0 {_WIDTH} {bottom + 20}", class_="plot", role="img", aria_label=title
-    )
+    return _plot(title, bottom + 20, parts)
+
+
+def bland_altman(
+    title: str, result: Mapping[str, float], truth: Mapping[str, float], agreement: Agreement
+) -> Html:
+    """Each case's difference against its mean volume, with the bias and the limits of agreement."""
+    points = {case: ((result[case] + truth[case]) / 2, result[case] - truth[case]) for case in truth}
+    means, differences = np.array([*points.values()]).T
+    across, up = _ticks(means), _ticks(np.array([0, *agreement.limits_ml, *differences]))
+    left, right, bottom = 62, _WIDTH - 92, 200
+
+    def x(value: float) -> float:
+        return float(np.interp(value, (across[0], across[-1]), (left, right)))
+
+    def y(value: float) -> float:
+        return float(np.interp(value, (up[0], up[-1]), (bottom, _TOP)))
+
+    parts = [
+        tag("text", title, x=left, y=14, font_weight=600, font_size=13),
+        tag(
+            "text", "mean of result and truth, ml", x=(left + right) / 2, y=bottom + 28, text_anchor="middle"
+        ),
+        tag("text", "result - truth, ml", transform="translate(11 112) rotate(-90)", text_anchor="middle"),
+        *(tag("text", f"{tick:g}", x=x(tick), y=bottom + 14, text_anchor="middle") for tick in across),
+    ]
+    for tick in up:
+        parts.append(
+            tag("line", x1=left, x2=right, y1=y(tick), y2=y(tick), stroke=_GRID if tick else "#8794a3")
+        )
+        parts.append(tag("text", f"{tick:g}", x=left - 6, y=y(tick) + 4, text_anchor="end"))
+    bias = y(agreement.bias_ml)
+    for side, value in zip((1, 0, -1), sorted([agreement.bias_ml, *agreement.limits_ml]), strict=True):
+        dashes = "5 3" if side else None
+        parts.append(
+            tag("line", x1=left, x2=right, y1=y(value), y2=y(value), stroke=_INK, stroke_dasharray=dashes)
+        )
+        apart = bias + side * max(abs(y(value) - bias), 12)  # the texts do not overlap where the lines do
+        parts.append(
+            tag("text", f"{'limit' if side else 'bias'} {size_text(value)}", x=right + 5, y=apart + 4)
+        )
+    for case, (mean, difference) in points.items():
+        parts.append(
+            tag("circle", tag("title", case), cx=x(mean), cy=y(difference), r=2.8, fill_opacity=0.55)
+        )
+    return _plot(f"Bland-Altman plot of {title}", bottom + 36, parts)
+
+
+def _plot(title: str, height: int, parts: Iterable[Html]) -> Html:
+    return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {height}", class_="plot", role="img", aria_label=title)
 
 
 def _box(places: Sequence[float]) -> list[Html]:

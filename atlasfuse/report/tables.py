@@ -1,24 +1,32 @@
-"""A cohort's tables, for the terminal and for HTML, and its records for CSV and JSON."""
+"""A cohort's tables, for the terminal and for HTML."""
 
-import json
+import itertools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 from unicodedata import normalize
 
-from atlasfuse import __version__
 from atlasfuse.evaluate.cohort import Cohort, Row
-from atlasfuse.evaluate.columns import CONVENTIONS, METRICS, rounded, size_text
+from atlasfuse.evaluate.columns import CONVENTIONS, METRICS, size_text
+from atlasfuse.evaluate.criteria import LIMITED, tolerance_of
 from atlasfuse.evaluate.metrics import Measurement
+from atlasfuse.report.findings import remarks, some
 
-FORMAT = 2  # of the JSON file; in format 1, no mean counts an invented structure
-COLUMNS = "case", "label", "name", "status", *METRICS, "method", "convention", "tolerance", "invented"
-BRIEF = "dice", "sensitivity", "hausdorff", "hd95", "modified_hausdorff", "assd", "surface_dice"
-STATUSES = "ok", "missed", "extra", "absent", "invented"
+BRIEF = (
+    *("dice", "sensitivity", "hausdorff", "hd95", "modified_hausdorff", "assd", "surface_dice"),
+    "added_path_length",
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # and the stray bytes of a file's name
-_SUMMARISED = "dice", "sensitivity", "surface_dice", "hd95", "modified_hausdorff", "components"
+_SUMMARISED = (
+    "dice",
+    "sensitivity",
+    "surface_dice",
+    "hd95",
+    "modified_hausdorff",
+    "added_path_length",
+    "components",
+)
 
 
 def printable(value: object) -> str:
@@ -41,34 +49,42 @@ class Table(NamedTuple):
 
 
 def definitions(cohort: Cohort) -> str:
+    own = any(
+        tolerance_of(r.structure.criterion, cohort.tolerance) != cohort.tolerance for r in cohort.rows()
+    )
     return (
         f"Distances follow the {cohort.convention} convention: {CONVENTIONS[cohort.convention]}. "
-        f"Tolerance {cohort.tolerance:g} mm."
+        f"Tolerance {cohort.tolerance:g} mm{', or as the criteria give it' * own}."
     )
 
 
-def status_text(structure: Measurement) -> str:
-    return "invented" if structure.invented else structure.status
+def _verdict(structure: Measurement) -> str:
+    words = [f"empty {side}" for side in structure.empty]
+    if structure.passed is not None:
+        failed = " and ".join(LIMITED[metric].title for metric in structure.failures)
+        words.append(f"fails {failed}" if failed else "passes")
+    return ", ".join(words)
 
 
 def rows_table(cohort: Cohort, rows: Sequence[Row], metrics: Iterable[str] = BRIEF) -> Table:
     """One line for each structure. The method and the case are shown where there are several."""
     shown = [len(cohort.results) > 1, len(cohort.cases) > 1, True, any(r.structure.name for r in rows), True]
+    shown += [any(_verdict(row.structure) for row in rows)]
 
     def line(words: Sequence[object], numbers: Iterable[str]) -> list[str]:
         return [*(str(word) for word, show in zip(words, shown, strict=True) if show), *numbers]
 
     return Table(
-        line(("Method", "Case", "Label", "Name", "Status"), (METRICS[m].title for m in metrics)),
+        line(("Method", "Case", "Label", "Name", "Status", "Flag"), (METRICS[m].title for m in metrics)),
         [
             line(
-                (method, case, s.label, s.name, s.status),
+                (method, case, s.label, s.name, s.status, _verdict(s)),
                 (METRICS[m].text(s.values[m]) for m in metrics),
             )
             for method, case, s in rows
         ],
         sum(shown),
-        [row.structure.status in ("missed", "extra") for row in rows],
+        [s.status in ("missed", "extra") or bool(s.empty or s.failures) for *_, s in rows],
     )
 
 
@@ -113,93 +129,60 @@ def _signed(difference: float) -> str:
     return "+" * (difference >= 0) + size_text(difference, 4)
 
 
-def remarks(cohort: Cohort) -> list[str]:
-    """One sentence for each kind of structure that only one side has. Each structure is named once."""
-    kinds: dict[str, Callable[[Measurement], bool]] = {
-        "Missed, and counted as Dice 0": lambda s: s.status == "missed",
-        "Invented, and counted as Dice 0": lambda s: s.invented,
-        "Never contoured in the truth, and left out": lambda s: s.status == "extra" and not s.invented,
-    }
-    sentences = []
-    for kind, applies in kinds.items():
-        cases = defaultdict(set)
-        for row in cohort.rows():
-            if applies(row.structure):
-                cases[row.structure.title].add(row.case)
-        if cases:
-            listed = (title + _in_cases(own) * (len(cohort.cases) > 1) for title, own in cases.items())
-            sentences.append(f"{kind}: {', '.join(listed)}.")
-    return sentences
+def criteria_table(cohort: Cohort) -> Table:
+    """How many cases pass, for each structure that has a criterion; the lowest share first."""
+    rules = {s.label: s.criterion for *_, s in cohort.rows() if s.criterion and s.counts_in("dice")}
+    lines = []
+    for (label, rule), method in itertools.product(rules.items(), cohort.ranking):
+        judged = cohort.judged(method, label)
+        failed = [row.case for row in judged if not row.structure.passed]
+        line = [cohort.structures[label], method, str(rule), some(failed, 3)]
+        line += [f"{tolerance_of(rule, cohort.tolerance):g}", passes(judged) if judged else "-"]
+        lines.append((len(failed) / (len(judged) or 1), line))
+    lines.sort(key=lambda line: -line[0])
+    header = "Structure", "Method", "Criteria", "Failed in", "Tolerance mm", "Passed"
+    return Table(header, [line for _, line in lines], 4, [share > 0 for share, _ in lines])
 
 
-def _in_cases(cases: Collection[str]) -> str:
-    return f" ({', '.join(sorted(cases))})" if len(cases) <= 2 else f" ({len(cases)} cases)"
+def passes(rows: Sequence[Row]) -> str:
+    return f"{sum(bool(row.structure.passed) for row in rows)} of {len(rows)}"
+
+
+def agreement_table(cohort: Cohort) -> Table:
+    def span(pair: Iterable[float], text: Callable[[float], str] = size_text) -> str:
+        return " to ".join(map(text, pair))
+
+    ratio = METRICS["dice"].text
+    rows = [
+        [
+            *(cohort.structures[label], method, a.n, size_text(a.truth_ml)),
+            *(size_text(a.bias_ml), span(a.bias_interval_ml), f"{a.bias_percent:+.1f}", span(a.limits_ml)),
+            *(ratio(a.icc), span(a.icc_interval, ratio)),
+        ]
+        for (method, label), a in cohort.agreements.items()
+    ]
+    header = (
+        "Structure",
+        "Method",
+        "Cases",
+        "Truth ml",
+        "Bias ml",
+        "95% CI",
+        "Bias %",
+        "Limits ml",
+        "ICC",
+        "95% CI",
+    )
+    return Table(header, rows, 2)
 
 
 def summary_text(cohort: Cohort) -> str:
     """The ranked methods and their comparison by Dice."""
     parts = [f"Mean (SD) over cases, of the mean over structures:\n{summary_table(cohort)}"]
+    if (criteria := criteria_table(cohort)).rows:
+        parts.append(str(criteria))
     if listed := remarks(cohort):
         parts.append("\n".join(map(printable, listed)))
     if cohort.comparisons:
         parts.append(str(comparison_table(cohort, ["dice"])))
     return "\n\n".join([*parts, definitions(cohort)])
-
-
-def records(cohort: Cohort) -> list[list[Any]]:
-    """The values of COLUMNS for each method, case and structure. What is undefined is None."""
-    return [
-        [
-            case,
-            s.label,
-            s.name,
-            s.status,
-            *map(_rounded, s.values.values()),
-            method,
-            cohort.convention,
-            cohort.tolerance,
-            s.invented,
-        ]
-        for method, case, s in cohort.rows()
-    ]
-
-
-def cohort_json(cohort: Cohort, **more: Any) -> str:
-    """Strict JSON, which has no infinity: that is the string "inf"."""
-
-    def summary(method: str, label: int | None = None) -> dict[str, Any]:
-        counts = cohort.statuses(method, label)
-        spreads = {metric: cohort.spread(method, metric, label)._asdict() for metric in METRICS}
-        return {"method": method} | {status: counts[status] for status in STATUSES} | spreads
-
-    document = {
-        "format": FORMAT,
-        "version": __version__,
-        "convention": cohort.convention,
-        "tolerance": cohort.tolerance,
-        **more,
-        "problems": cohort.problems,
-        "summary": [summary(method) for method in cohort.ranking],
-        "structures": [
-            {"label": label, "name": name} | summary(method, label)
-            for label, name in cohort.structures.items()
-            for method in cohort.ranking
-        ],
-        "comparisons": [comparison._asdict() for comparison in cohort.comparisons],
-        "rows": [dict(zip(COLUMNS, record, strict=True)) for record in records(cohort)],
-    }
-    return json.dumps(_strict(document), indent=1, allow_nan=False) + "\n"
-
-
-def _rounded(value: float) -> float | None:
-    return None if math.isnan(value) else rounded(value)
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value

@@ -38,8 +38,8 @@ def test_bad_cases_are_named_and_the_others_reported():
     Path("result/cut.nii").write_bytes(Path("result/cut.nii").read_bytes()[:999])
     rows, document, done = evaluated("result", "truth", status=1)
     assert [r["status"] for r in rows] == ["ok", "ok", "absent", "ok", "extra", "missed"]
-    assert len(document["problems"]) == 4
-    for name in "lone.nii", "stray.nii", "off.nii", "cut.nii":
+    assert len(document["problems"]) == 3
+    for name in "lone.nii", "left out: stray", "off.nii", "cut.nii":
         assert name in done.stderr and name in Path("out.html").read_text("utf-8")
 
 

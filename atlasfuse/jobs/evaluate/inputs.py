@@ -16,6 +16,7 @@ from atlasfuse.io.paths import is_dicom, stem
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_header, open_image
 from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
+from atlasfuse.report.findings import some
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Pairing:
     trials: list[Trial] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, case: str, truth: Path, results: Mapping[str, Path], target: Path | None) -> None:
         self.files += filter(None, (truth, *results.values(), target))
@@ -84,18 +86,16 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
     images = list_targets(target) if target else {}
     for method, cases in listed.items():
         pairing.files += cases.values()
-        for own, others, lack in (
-            (truths, cases, f"result in {named[method]}"),
-            (cases, truths, f"truth in {truth}"),
-        ):
-            pairing.problems += [
-                f"{path} has no {lack}. Give both the same name."
-                for case, path in own.items()
-                if case not in others
-            ]
+        pairing.problems += [
+            f"{path} has no result in {named[method]}. Give both the same name."
+            for case, path in truths.items()
+            if case not in cases
+        ]
+    if unlabelled := sorted({case for cases in listed.values() for case in cases} - truths.keys()):
+        pairing.notes.append(f"Without a truth, and left out: {some(unlabelled)}.")
+    if target and (unseen := [case for case in truths if case not in images]):
+        log.warning("%s has no image for %s, whose contours are drawn on black.", target, some(unseen))
     for case, path in truths.items():
-        if target and case not in images:
-            log.warning("%s has no image for %s, whose contours are drawn on black.", target, case)
         found = {method: cases[case] for method, cases in listed.items() if case in cases}
         pairing.add(case, path, found, images[case][0] if case in images else None)
     return pairing

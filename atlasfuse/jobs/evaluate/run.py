@@ -6,22 +6,26 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from atlasfuse.core.naming import name_key
+from atlasfuse.core.naming import matching
 from atlasfuse.core.structures import Segmentation, Structure
-from atlasfuse.errors import AtlasfuseError, UsageError
-from atlasfuse.evaluate.cohort import Cohort, Row
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.evaluate.cohort import Cohort, Origin, Row
 from atlasfuse.evaluate.metrics import Measurement, absent
 from atlasfuse.evaluate.runs import NO_RUNS, structure_runs
 from atlasfuse.io.outputs import check_outputs, write_text
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial, pair_files
+from atlasfuse.jobs.evaluate.messages import grouped, held_warnings
+from atlasfuse.jobs.evaluate.origins import Origins
 from atlasfuse.jobs.evaluate.scoring import Scoring
 from atlasfuse.report.evaluation import evaluation_report, picture
+from atlasfuse.report.findings import cautions
 from atlasfuse.report.page import Html
 from atlasfuse.report.pictures import MOST_PICTURES
-from atlasfuse.report.tables import COLUMNS, cohort_json, records
+from atlasfuse.report.records import COLUMNS, cohort_json, records
+from atlasfuse.report.tables import printable
 from atlasfuse.runtime.workers import Workers
 
 
@@ -44,6 +48,9 @@ def evaluate_files(
 
 
 def check_complete(cohort: Cohort) -> None:
+    """The last word of a run, after its tables."""
+    for caution in cautions(cohort):
+        log.warning("%s", printable(caution))
     if cohort.problems:
         raise AtlasfuseError("\n  ".join(["the results are incomplete:", *cohort.problems]))
 
@@ -51,54 +58,74 @@ def check_complete(cohort: Cohort) -> None:
 def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Cohort:
     """Threads take a case each, or share the structures if there is one case."""
     inner = workers if len(pairing.trials) == 1 else Workers(1)
-    table = scoring.naming[0]
-
-    def one(trial: Trial) -> tuple[dict[str, tuple[bool, list[Measurement]]], list[str]]:
-        found, problems, truth = {}, [], None
-        for method, source in trial.results.items():
-            try:
-                if truth is None:
-                    result, truth = inner.map(lambda side: side.read(), (source, trial.truth))
-                else:
-                    result = source.read()
-                try:
-                    found[method] = result.named or truth.named, scoring.measure(result, truth, inner)
-                except AtlasfuseError as error:
-                    raise AtlasfuseError(f"{source.name} against {trial.truth.name}: {error}") from None
-            except AtlasfuseError as error:
-                problems.append(str(error))
-        return found, problems
-
-    done = workers.map(one, pairing.trials, "Measuring")
-    problems = list(dict.fromkeys([*pairing.problems, *(problem for _, own in done for problem in own)]))
-    measured = {
-        (method, trial.case): rows
-        for trial, (found, _) in zip(pairing.trials, done, strict=True)
-        for method, rows in found.items()
-    }
+    table, rules, known = scoring.naming[0], scoring.rules, Origins()
+    with held_warnings() as warnings:
+        done = workers.map(lambda trial: _measure(trial, scoring, known, inner), pairing.trials, "Measuring")
+    problems = grouped([*pairing.problems, *(problem for _, own in done for problem in own)])
+    measured = {pair: each for found, _ in done for pair, each in found.items()}
     if not measured:
         raise AtlasfuseError(
             ("\n  " if problems[1:] else "").join(["nothing could be measured: ", *problems])
         )
     results: dict[str, dict[str, list[Measurement]]] = {method: {} for method in pairing.methods}
+    origins: dict[str, dict[str, Origin]] = {method: {} for method in pairing.methods}
     for (method, case), rows in _aligned(measured, table).items():
         results[method][case] = rows
-    return Cohort(results, scoring.convention, scoring.tolerance, problems)
+        if origin := measured[method, case].origin:
+            origins[method][case] = origin
+    counted = {(s.label, s.name): s for each in measured.values() for s in each.rows if s.counts_in("dice")}
+    if unused := [rule.structure for rule in rules if not any(rule.applies_to(*pair) for pair in counted)]:
+        warnings.append(f"No truth has {', '.join(unused)}, so those rows of the criteria judged nothing.")
+    notes = list(pairing.notes)
+    if rules and (free := sorted({s.title for s in counted.values() if not s.criterion})):
+        notes.append(f"Not among the criteria: {', '.join(free)}.")
+    cohort = Cohort(results, scoring.convention, scoring.tolerance, problems)
+    return replace(cohort, origins=origins, warnings=grouped(sorted(warnings)), notes=notes)
+
+
+class _Measured(NamedTuple):
+    named: bool
+    rows: list[Measurement]
+    origin: Origin | None
+
+
+def _measure(
+    trial: Trial, scoring: Scoring, origins: Origins, workers: Workers
+) -> tuple[dict[tuple[str, str], _Measured], list[str]]:
+    """One case's results, by method and case, and why any are lacking."""
+    found, problems, truth = {}, [], None
+    for method, source in trial.results.items():
+        try:
+            if truth is None:
+                result, truth = workers.map(lambda side: side.read(), (source, trial.truth))
+            else:
+                result = source.read()
+            try:
+                rows = scoring.measure(result, truth, workers)
+            except AtlasfuseError as error:
+                raise AtlasfuseError(f"{source.name} against {trial.truth.name}: {error}") from None
+            origin = origins.of(Path(source.name), truth)
+            found[method, trial.case] = _Measured(result.named or truth.named, rows, origin)
+        except AtlasfuseError as error:
+            problems.append(str(error))
+    return found, problems
 
 
 def _aligned(
-    measured: Mapping[tuple[str, str], tuple[bool, list[Measurement]]], table: Mapping[int, Structure]
+    measured: Mapping[tuple[str, str], _Measured], table: Mapping[int, Structure]
 ) -> dict[tuple[str, str], list[Measurement]]:
     """Give each named structure one label in all cases, and each case a row for every structure."""
-    own = {(name_key(row.name), row.label) for named, rows in measured.values() if named for row in rows}
-    labels = dict(own)
+    files = [rows for named, rows, _ in measured.values() if named]
+    key = matching([[row.name for row in rows] for rows in files])
+    own = {(key(row.name), row.label) for rows in files for row in rows}
+    labels = dict(sorted(own))
     if not len(own) == len(labels) == len(set(labels.values())):
-        taken = {*table, *(row.label for named, rows in measured.values() if not named for row in rows)}
-        loose = sorted(key for key, label in labels.items() if label not in table)
-        labels |= {key: label for label, key in enumerate(loose, max(taken, default=0) + 1)}
+        taken = {*table, *(row.label for named, rows, _ in measured.values() if not named for row in rows)}
+        loose = [name for name, label in labels.items() if label not in table]
+        labels |= {name: label for label, name in enumerate(loose, max(taken, default=0) + 1)}
     by_label = {
-        pair: {labels[name_key(row.name)] if named else row.label: row for row in rows}
-        for pair, (named, rows) in measured.items()
+        pair: {labels[key(row.name)] if named else row.label: row for row in rows}
+        for pair, (named, rows, _) in measured.items()
     }
     names: dict[int, str] = {}
     for rows in by_label.values():
@@ -128,10 +155,12 @@ def save(
     if any(path.suffix.lower() == ".html" for path in outputs):
         pictured = cohort.ranking[: 1 if contest else MOST_PICTURES]
         worst = [row for m in pictured for row in cohort.worst(m)[: MOST_PICTURES // len(pictured)]]
-        drawn = workers.map(lambda trial: _draw(trial, worst, scoring), trials, "Drawing")
+        with held_warnings():  # which the first reading gave
+            drawn = workers.map(lambda trial: _draw(trial, worst, scoring), trials, "Drawing")
         figures = [figure for own, _ in drawn for figure in own]
         figures.sort(key=lambda figure: figure[0].structure.badness)
-        cohort = replace(cohort, problems=[*cohort.problems, *(text for _, own in drawn for text in own)])
+        unread = grouped(text for _, own in drawn for text in own)
+        cohort = replace(cohort, problems=[*cohort.problems, *unread])
     for path in outputs:
         if path.suffix.lower() == ".csv":
             write_table(path, COLUMNS, records(cohort))
@@ -165,7 +194,6 @@ def _draw(trial: Trial, rows: Sequence[Row], scoring: Scoring) -> tuple[list[tup
 
 def _own_label(pair: Sequence[Segmentation], structure: Measurement) -> int:
     """The label that a structure of the cohort has in one pair."""
-    listed = {label: own for side in pair if side.named for label, own in side.structures.items()}
-    return next(
-        (v for v, own in listed.items() if name_key(own.name) == name_key(structure.name)), structure.label
-    )
+    names = {label: own.name for side in pair if side.named for label, own in side.structures.items()}
+    key = matching([[*names.values()], [structure.name]])
+    return next((label for label in names if key(names[label]) == key(structure.name)), structure.label)

@@ -11,7 +11,9 @@ from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
+from atlasfuse.evaluate.criteria import Criterion, criterion_for
 from atlasfuse.evaluate.metrics import Measurement, check_settings, measure
+from atlasfuse.io.criteria import read_criteria
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.paths import is_dicom
 from atlasfuse.io.segmentations import open_segmentation
@@ -28,6 +30,7 @@ class Scoring:
     tolerance: float = DEFAULT_TOLERANCE
     label_table: Path | None = None
     aliases: Path | None = None
+    criteria: Path | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.convention, self.tolerance)
@@ -37,9 +40,13 @@ class Scoring:
         table = read_label_table(self.label_table) if self.label_table else {}
         return table, read_aliases(self.aliases) if self.aliases else {}
 
+    @cached_property
+    def rules(self) -> list[Criterion]:
+        return read_criteria(self.criteria) if self.criteria else []
+
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.label_table, self.aliases) if path]
+        return [path for path in (self.label_table, self.aliases, self.criteria) if path]
 
     def matched(self, result: Segmentation, truth: Segmentation) -> list[Segmentation]:
         """The two with one label for each structure. A plain mask goes with a sole named structure."""
@@ -53,12 +60,15 @@ class Scoring:
 
     def measure(self, result: Segmentation, truth: Segmentation, workers: Workers) -> list[Measurement]:
         """Each structure of the two, as they were read."""
+        pair = self.matched(result, truth)
+        names = {label: own.name for side in pair for label, own in side.structures.items()}
         return measure(
-            *self.matched(result, truth),
+            *pair,
             convention=self.convention,
             tolerance=self.tolerance,
             # Names make a label map no less complete, but it cannot hold a structure that has no value.
             covered=() if truth.named else self.naming[0],
+            criterion_of=lambda label: criterion_for(label, names.get(label, ""), self.rules),
             workers=workers,
         )
 
