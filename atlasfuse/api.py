@@ -57,6 +57,8 @@ def fuse(
     label_table: PathLike | None = None,
     aliases: PathLike | None = None,
     roi: Image | None = None,
+    structures: str | Sequence[str | int] = (),
+    skip: str | Sequence[str | int] = (),
     register: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -74,7 +76,10 @@ def fuse(
     folder, pairs = (Path(atlases), ()) if isinstance(atlases, str | os.PathLike) else (None, atlases)
     zones = list((exclude or {}).items())
     table, names = (Path(path) if path else None for path in (label_table, aliases))
-    request = Request(listed(target), folder, (), pairs, mask, zones, table, names, roi)
+    only, unwanted = ([entry] if isinstance(entry, str | int) else entry for entry in (structures, skip))
+    request = Request(
+        listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
+    )
     return run(
         Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None), recipe
     )

@@ -10,6 +10,7 @@ from atlasfuse.cli.options import (
     flatten_option,
     naming_options,
     recipe_options,
+    selection_options,
     take,
     take_recipe,
 )
@@ -49,6 +50,7 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
 @atlas_options
 @click.option("--registered", is_flag=True, help="The atlases share the targets' space: fuse, and no more.")
 @naming_options
+@selection_options
 @constraint_options
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="DIR", help="For the labels and summary.csv."

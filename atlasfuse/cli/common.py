@@ -62,8 +62,17 @@ def combined(*decorators: Decorator) -> Decorator:
 
 
 class _Messages(logging.Handler):
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
+        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if text not in self.said:
+            self.said.add(text)
+            click.echo(text, err=True)
 
 
 class _Bars:

@@ -59,6 +59,15 @@ naming_options = combined(
     click.option("--label-table", type=PATH, metavar="FILE", help="Names and colours of the labels."),
     click.option("--aliases", type=PATH, metavar="CSV", help="Other names that atlases give a structure."),
 )
+selection_options = combined(
+    click.option(
+        "--structures",
+        multiple=True,
+        metavar="A,B",
+        help="Only these names, values or patterns such as 'LN_*'; or all.",
+    ),
+    click.option("--skip", multiple=True, metavar="A,B", help="Leave these structures out."),
+)
 constraint_options = combined(
     click.option("--mask", type=PATH, metavar="MASK", help="Label only here; the rest is background."),
     click.option(
@@ -69,7 +78,7 @@ constraint_options = combined(
         help="Keep a label, by value or name, out of a mask; repeat.",
     ),
 )
-input_options = combined(target_option, atlas_options, naming_options, constraint_options)
+input_options = combined(target_option, atlas_options, naming_options, selection_options, constraint_options)
 
 roi_option = click.option(
     "--roi",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from atlasfuse.core.selection import Selection
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
 from atlasfuse.core.volume import Source, Volume
 
@@ -31,6 +32,7 @@ class Inputs:
     aliases: Mapping[str, str] = field(default_factory=dict)
     roi: Source[Volume] | Literal["bone"] | None = None  # where unregistered atlases are shifted to
     probabilities: Sequence[Probabilities] = ()  # scores from elsewhere, in place of atlases
+    selection: Selection = field(default_factory=Selection)
 
     @cached_property
     def reference(self) -> Source[Volume] | Source[Segmentation]:

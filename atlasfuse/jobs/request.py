@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.selection import Selection
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Grid, Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError
@@ -41,6 +42,8 @@ class Request(Generic[ImageT]):
     roi: ImageT | None = None  # or "bone"
     probabilities: Path | None = None
     channel_labels: Sequence[int] | None = None
+    structures: Sequence[str | int] = ()
+    skip: Sequence[str | int] = ()
 
     @property
     def scan(self) -> Path | None:
@@ -56,6 +59,8 @@ class Request(Generic[ImageT]):
             [(label, image_source(zone, f"the mask that excludes {label}")) for label, zone in self.exclude],
             read_label_table(self.label_table) if self.label_table else {},
             read_aliases(self.aliases) if self.aliases else {},
+            # Given probabilities are the patient's own, so a target volume among them is wanted.
+            selection=Selection(self.structures or ["all"] * bool(self.probabilities), self.skip),
         )
         if self.roi:
             bone = isinstance(self.roi, str) and self.roi.lower() == "bone"
@@ -87,6 +92,7 @@ class Request(Generic[ImageT]):
                 name: (path := getattr(self, name)) and str(path)
                 for name in ("mask", "label_table", "aliases", "roi")
             },
+            **{name: chosen for name in ("structures", "skip") if (chosen := list(getattr(self, name)))},
             **(given if self.probabilities else {}),
         }
 

@@ -61,7 +61,6 @@ class OutputPaths:
 
 def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] = ()) -> dict[str, Any]:
     """The provenance file's contents. No time or thread count, so that a rerun gives the same bytes."""
-    registration = result.prepared.registration
     return {
         "format": PROVENANCE_FORMAT,
         "version": __version__,
@@ -70,7 +69,7 @@ def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] 
         **result.quality,
         "details": result.details,
         "warnings": sorted({*warnings, *result.warnings}),
-        **({"registration": registration} if registration else {}),
+        **result.prepared.notes,
     }
 
 

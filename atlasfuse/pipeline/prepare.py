@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
-from atlasfuse.core.naming import name_key, unify
+from atlasfuse.core.naming import name_key
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels
 from atlasfuse.pipeline.memory import check_memory, needed_memory
 from atlasfuse.runtime.workers import Workers
@@ -36,7 +37,7 @@ class Prepared:
     named: bool
     overlap: tuple[int, int] | None  # two labels that share voxels in some atlas
     given: Sequence[LabelScores] = ()  # each case's scores, where they come from elsewhere
-    registration: Mapping[str, Any] | None = None  # what became of each atlas, if they were registered
+    notes: Mapping[str, Any] = field(default_factory=dict)  # for the provenance file
 
 
 def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
@@ -60,25 +61,15 @@ def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
     if inputs.probabilities:
         return _prepare_probabilities(inputs, recipe, workers)
     inputs = _checked(inputs, recipe)
-    read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
-    segmentations = unify(read, inputs.table, inputs.aliases)
-    labelled = [i for i, s in enumerate(segmentations) if any(layer.array.any() for layer in s.layers)]
-    if not labelled:
-        raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
-    for i in sorted(set(range(len(segmentations))) - set(labelled)):
-        log.warning(
-            "Atlas %s is blank: %s has no labels. It is left out.",
-            inputs.atlases[i].name,
-            inputs.atlases[i].labels.name,
-        )
-    atlases, segmentations = [inputs.atlases[i] for i in labelled], [segmentations[i] for i in labelled]
+    atlases, segmentations, left_out = read_labels(inputs, workers)
     cases = _load(replace(inputs, atlases=atlases), segmentations, recipe, workers)
     structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
     zones = _exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
     cases = [_constrained(case, inputs, zones) for case in cases]
     overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
     given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
-    return Prepared(inputs.reference.grid, tuple(cases), structures, segmentations[0].named, overlap, given)
+    grid, named = inputs.reference.grid, segmentations[0].named
+    return Prepared(grid, tuple(cases), structures, named, overlap, given, {"structures_left_out": left_out})
 
 
 def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
@@ -163,10 +154,6 @@ def _checked(inputs: Inputs, recipe: Recipe) -> Inputs:
     checked = replace(inputs, atlases=unread, target=inputs.target if "target" in images else ())
     vars(checked)["reference"] = reference
     return checked
-
-
-def _trimmed(segmentation: Segmentation) -> Segmentation:
-    return replace(segmentation, layers=tuple(layer.trimmed() for layer in segmentation.layers))
 
 
 def _work_box(inputs: Inputs, maps: Sequence[Volume], recipe: Recipe) -> Grid:

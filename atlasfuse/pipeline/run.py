@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import overlaps
-from atlasfuse.core.naming import unify
-from atlasfuse.core.structures import Atlas, Structure
+from atlasfuse.core.selection import EVERYTHING
+from atlasfuse.core.structures import Structure
 from atlasfuse.errors import UsageError, collected_warnings, log
+from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.prepare import Prepared, needs, prepare
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.stages import score_case
@@ -59,11 +62,11 @@ def run(job: Job, recipe: Recipe) -> Result:
 
 
 def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
-    inputs, registration = job.inputs, None
+    inputs, notes = job.inputs, dict[str, Any]()
     if inputs.roi and job.alignment:
         raise UsageError("--roi is for atlases that are not registered. Leave out one or the other.")
-    if inputs.roi or job.alignment:
-        job.workers.map(lambda atlas: _report_overlaps(job, atlas), inputs.atlases if job.on_overlap else [])
+    if (inputs.roi or job.alignment) and inputs.target and inputs.atlases:
+        inputs, notes = _with_chosen_structures(job)
     if inputs.roi:
         from atlasfuse.register.locate import shifted_atlases
 
@@ -71,16 +74,23 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
     elif job.alignment:
         from atlasfuse.pipeline.align import align
 
-        inputs, registration = align(inputs, job.alignment, recipe.select, job.workers)
+        inputs, notes["registration"] = align(inputs, job.alignment, recipe.select, job.workers)
     prepared = prepare(inputs, recipe, job.workers)
     if prepared.overlap and job.on_overlap:
         job.on_overlap(prepared.overlap, prepared.structures)
-    return replace(prepared, registration=registration)
+    return replace(prepared, notes={**prepared.notes, **notes})
 
 
-def _report_overlaps(job: Job, atlas: Atlas) -> None:
-    """`prepare` would find them too, but only after the slow alignment."""
-    if job.on_overlap and len((read := atlas.labels.read()).layers) > 1:
-        [segmentation] = unify([read], job.inputs.table, job.inputs.aliases)
-        for pair in overlaps(segmentation):
-            job.on_overlap(pair, segmentation.structures)
+def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any]]:
+    """Before the slow alignment, which a couch should not steer, and after which a refusal would be late."""
+    atlases, segmentations, left_out = read_labels(job.inputs, job.workers)
+    for each in segmentations:
+        if job.on_overlap and (pairs := overlaps(each)):
+            job.on_overlap(pairs[0], each.structures)
+    if not segmentations[0].named:  # all labels guide the alignment, so that one comes out the same alone
+        return replace(job.inputs, atlases=atlases), {}
+    atlases = [
+        replace(atlas, labels=replace(atlas.labels, read=partial(replace, each)))
+        for atlas, each in zip(atlases, segmentations, strict=True)
+    ]
+    return replace(job.inputs, atlases=atlases, selection=EVERYTHING), {"structures_left_out": left_out}

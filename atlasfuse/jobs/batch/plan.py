@@ -99,7 +99,7 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
             )
             atlases = common_digest + digests.of_atlases(own.atlases)
             files: list[Any] = [*images, [shared.label_table, shared.aliases]]
-            fingerprint = digests.key(batch.recipe, alignment, atlases, files, asked)
+            fingerprint = digests.key(batch.recipe, alignment, atlases, files, asked, common.selection)
         except (AtlasfuseError, OSError) as error:
             return BatchCase(name, error=str(error))
         record = batch.state / "cases" / f"{name}.json"

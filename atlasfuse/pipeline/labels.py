@@ -1,0 +1,35 @@
+"""Reads the atlases' labels: one value for each structure, and only the structures that are wanted."""
+
+from dataclasses import replace
+
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.naming import unify
+from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.runtime.workers import Workers
+
+
+def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Segmentation], dict[str, str]]:
+    """The atlases that have a say, their labels, and the structures that are left out, with the reasons."""
+    read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
+    if not any(map(_labelled, read)):
+        raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
+    chosen, left_out = inputs.selection.apply(unify(read, inputs.table, inputs.aliases))
+    if not any(map(_labelled, chosen)):
+        raise AtlasfuseError("the structures that are wanted are empty in every atlas.")
+    atlases, segmentations = [], []
+    for atlas, whole, part in zip(inputs.atlases, read, chosen, strict=True):
+        if not _labelled(whole):
+            log.warning("Atlas %s is blank: %s has no labels. It is left out.", atlas.name, atlas.labels.name)
+        elif _labelled(part) or not part.named:  # a label map that lacks a structure may speak against it
+            atlases.append(atlas)
+            segmentations.append(part)
+    return atlases, segmentations, left_out
+
+
+def _trimmed(segmentation: Segmentation) -> Segmentation:
+    return replace(segmentation, layers=tuple(layer.trimmed() for layer in segmentation.layers))
+
+
+def _labelled(segmentation: Segmentation) -> bool:
+    return any(layer.array.any() for layer in segmentation.layers)
