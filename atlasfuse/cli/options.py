@@ -109,6 +109,12 @@ recipe_options = combined(
 flatten_option = click.option(
     "--flatten", is_flag=True, help="Where structures overlap, let the smaller win."
 )
+force_option = click.option(
+    "--force",
+    is_flag=True,
+    help="Write a result that does not fit, or replace labels that atlasfuse did not write or that were "
+    "edited since.",
+)
 output_options = combined(
     click.option(
         "-o",
@@ -128,6 +134,7 @@ output_options = combined(
     click.option("--save-contours", type=PATH, metavar="FILE", help="The contours that refinement found."),
     click.option("--report", type=PATH, metavar="HTML", help="Pictures and quality of the result."),
     flatten_option,
+    force_option,
 )
 
 
