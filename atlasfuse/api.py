@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from atlasfuse.catalog import DEFAULT_METHOD, Recipe
-from atlasfuse.core.naming import unify
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import UsageError
@@ -91,15 +90,20 @@ def compare(
     *,
     convention: str = "deepmind",
     tolerance: float = 2.0,
+    label_table: PathLike | None = None,
+    aliases: PathLike | None = None,
+    criteria: PathLike | None = None,
     threads: int | None = None,
 ) -> list[Measurement]:
     """The metrics of `atlasfuse evaluate`, for each structure."""
-    from atlasfuse.evaluate.metrics import measure
+    from atlasfuse.jobs.evaluate.scoring import Scoring
 
-    true = label_source(truth, "the truth", None)
-    found = label_source(
-        result.segmentation if isinstance(result, Result) else result, "the result", true.grid
+    found, true = (
+        Path(side) if isinstance(side, str | os.PathLike) else label_source(side, name, None)
+        for side, name in (
+            (result.segmentation if isinstance(result, Result) else result, "the result"),
+            (truth, "the truth"),
+        )
     )
-    found.grid.check_on(true.grid, found.name, true.name)
-    pair = unify([found.read(), true.read()])
-    return measure(pair[0], pair[1], convention=convention, tolerance=tolerance, workers=Workers(threads))
+    tables = [Path(path) if path else None for path in (label_table, aliases, criteria)]
+    return Scoring(convention, tolerance, *tables).compare(found, true, Workers(threads))
