@@ -21,6 +21,7 @@ from atlasfuse.io.segmentations import (
 from atlasfuse.io.volumes import check_volume_output, open_image, write_volume
 from atlasfuse.jobs.request import Request
 from atlasfuse.pipeline.result import Result
+from atlasfuse.quality.identity import same_as_target
 from atlasfuse.runtime.workers import Workers
 
 PROVENANCE_FORMAT = 1
@@ -67,6 +68,7 @@ def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] 
         "options": result.recipe.describe(),
         "inputs": inputs,
         **result.quality,
+        "same_as_target": same_as_target(result.prepared.cases) if result.recipe.method else None,
         "details": result.details,
         "warnings": sorted({*warnings, *result.warnings}),
         **result.prepared.notes,
