@@ -1,7 +1,7 @@
 """Exact distances from the points of one surface to the nearest of another, on any lattice, sheared or not.
 
 Most points have a partner within a few voxels, and find it by looking round in order of distance. The
-rest search a tree of bounding boxes. No distance map of the whole box is made.
+rest search the whole surface. No distance map of the whole box is made.
 """
 
 import math
@@ -9,11 +9,13 @@ import math
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.runtime.jit import kernel, step
-from atlasfuse.runtime.jit.types import bool_3d, f64_1d, f64_2d, f64_3d, i32_2d, i64_1d
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import bool_3d, f64_1d, f64_2d, i32_2d, i64_1d
 
 _REACH = 8  # voxels: the furthest that a point looks round, in the direction where they lie closest
-_LEAF = 16  # points in a leaf of the tree
+# Importing scipy's k-d tree takes 0.3 s, and all else in evaluating a brain 0.4 s. Up to this many pairs of
+# points, a plain sweep is over sooner.
+_FEW_PAIRS = 5e8
 
 
 class NearestSearch:
@@ -34,18 +36,17 @@ class NearestSearch:
             far = np.flatnonzero(np.isinf(distances))
             queries = np.stack(np.unravel_index(points[far], surface.shape), 1) @ self.axes.T
             targets = np.stack(np.unravel_index(np.flatnonzero(surface), surface.shape), 1) @ self.axes.T
-            distances[far] = _search_tree(queries, targets, self.limit)
+            distances[far] = _search_far(queries, targets, self.limit)
         return distances
 
 
-def _search_tree(queries: Array, targets: Array, limit: float) -> Array:
-    distances = np.full(len(queries), math.inf)
-    if len(targets):
-        # A complete binary tree: node n has the children 2n and 2n + 1, which halve its points.
-        nodes = 2 << (len(targets) // _LEAF).bit_length()
-        boxes, spans = np.empty((nodes, 2, 3)), np.empty((nodes, 2), np.int32)
-        _build(targets, boxes, spans)
-        _query(queries, targets, boxes, spans, limit, np.empty(64, np.int64), distances)
+def _search_far(queries: Array, targets: Array, limit: float) -> Array:
+    if len(queries) * len(targets) > _FEW_PAIRS:
+        from scipy.spatial import KDTree
+
+        return KDTree(targets, balanced_tree=False).query(queries, distance_upper_bound=limit)[0]
+    targets, distances = targets[np.argsort(targets[:, 0], kind="stable")], np.empty(len(queries))
+    _sweep(queries, targets, np.searchsorted(targets[:, 0], queries[:, 0]), limit, distances)
     return distances
 
 
@@ -68,74 +69,16 @@ def _look_round(points: i64_1d, surface: bool_3d, offsets: i32_2d, lengths: f64_
     return unmatched
 
 
-@step
-def _split(points: f64_2d, low: int, high: int, middle: int, axis: int) -> None:
-    """Hoare's selection: reorder `points[low : high + 1]` so that `middle` divides them along an axis."""
-    while low < high:
-        pivot, i, j = points[middle, axis], low, high
-        while i <= j:
-            while points[i, axis] < pivot:
-                i += 1
-            while points[j, axis] > pivot:
-                j -= 1
-            if i <= j:
-                for a in range(3):
-                    points[i, a], points[j, a] = points[j, a], points[i, a]
-                i, j = i + 1, j - 1
-        low, high = (i if j < middle else low), (j if middle < i else high)
-
-
 @kernel
-def _build(points: f64_2d, boxes: f64_3d, spans: i32_2d) -> None:
-    spans[1, 0], spans[1, 1] = 0, points.shape[0]
-    for node in range(1, spans.shape[0]):
-        start, stop = spans[node, 0], spans[node, 1]
-        longest, extent = 0, 0.0
-        for a in range(3):
-            low, high = math.inf, -math.inf
-            for p in range(start, stop):
-                low, high = min(low, points[p, a]), max(high, points[p, a])
-            boxes[node, 0, a], boxes[node, 1, a] = low, high
-            if high - low > extent:
-                longest, extent = a, high - low
-        if 2 * node < spans.shape[0]:
-            middle = (start + stop) // 2
-            _split(points, start, stop - 1, middle, longest)
-            spans[2 * node, 0], spans[2 * node, 1] = start, middle
-            spans[2 * node + 1, 0], spans[2 * node + 1, 1] = middle, stop
-
-
-@step
-def _squared_gap(boxes: f64_3d, node: int, queries: f64_2d, q: int) -> float:
-    total = 0.0
-    for a in range(3):
-        total += max(boxes[node, 0, a] - queries[q, a], queries[q, a] - boxes[node, 1, a], 0.0) ** 2
-    return total
-
-
-@kernel
-def _query(
-    queries: f64_2d, points: f64_2d, boxes: f64_3d, spans: i32_2d, limit: float, stack: i64_1d, out: f64_1d
-) -> None:
+def _sweep(queries: f64_2d, targets: f64_2d, starts: i64_1d, limit: float, out: f64_1d) -> None:
+    """From each start, go both ways along the sorted first coordinate until it alone is too far."""
     for q in range(queries.shape[0]):
-        best, stack[0], pending = limit * limit, 1, 1
-        while pending:
-            pending -= 1
-            node = stack[pending]
-            if _squared_gap(boxes, node, queries, q) >= best:
-                continue
-            if 2 * node < spans.shape[0]:
-                left = 2 * node
-                nearer = left + (
-                    _squared_gap(boxes, left + 1, queries, q) < _squared_gap(boxes, left, queries, q)
-                )
-                stack[pending], stack[pending + 1] = nearer ^ 1, nearer
-                pending += 2
-                continue
-            for p in range(spans[node, 0], spans[node, 1]):
-                squared = 0.0
-                for a in range(3):
-                    squared += (points[p, a] - queries[q, a]) ** 2
-                best = min(best, squared)
-        if best < limit * limit:
-            out[q] = math.sqrt(best)
+        best = limit * limit
+        for first, stop, way in (starts[q], targets.shape[0], 1), (starts[q] - 1, -1, -1):
+            for p in range(first, stop, way):
+                along = (targets[p, 0] - queries[q, 0]) ** 2
+                if along >= best:
+                    break
+                across = (targets[p, 1] - queries[q, 1]) ** 2 + (targets[p, 2] - queries[q, 2]) ** 2
+                best = min(best, along + across)
+        out[q] = math.sqrt(best) if best < limit * limit else math.inf

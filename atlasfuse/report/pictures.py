@@ -1,8 +1,7 @@
 """Contours on an image in three planes, to scale, seen as a radiologist sees them."""
 
 import base64
-import struct
-import zlib
+import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -126,8 +125,8 @@ def _outline(mask: Array) -> str:
 
 def _png(grey: Array) -> str:
     """The data URI of an 8-bit grey picture."""
-    lines = np.pad(np.diff(grey, prepend=np.uint8(0)), ((0, 0), (1, 0)), constant_values=1)  # filter 1, Sub
-    header = struct.pack(">IIBBBBB", grey.shape[1], grey.shape[0], 8, 0, 0, 0, 0)
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND"
-    body = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(grey).save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
