@@ -25,7 +25,7 @@ def remembered(folder: Path, key: object, compute: Callable[[], Mapping[str, Arr
     except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile, zlib.error):
         arrays = compute()
     with atomic(file) as temporary:
-        np.savez(temporary, allow_pickle=False, **arrays)
+        np.savez(temporary, **arrays)  # type: ignore[arg-type]
     return arrays
 
 
