@@ -1,14 +1,16 @@
 """What a path's name says that it holds, and which entries of a folder count."""
 
+import re
 import unicodedata
 from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError
 
 VOLUME_EXTENSIONS = (
-    *(".nii.gz", ".nii", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd"),
+    *(".nii.gz", ".nii", ".hdr.gz", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd"),
     *(".mgz", ".mgh.gz", ".mgh", ".gipl.gz", ".gipl"),
 )
+_PAIRED = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "dicomdir")
 
 
@@ -19,8 +21,21 @@ def extension(path: Path) -> str:
 
 def stem(path: Path) -> str:
     """The name without .nii.gz, .seg.nrrd and so on, with accents composed (macOS stores them apart)."""
+    path = header_of(path)
     name = path.absolute().name
     return unicodedata.normalize("NFC", name[: len(name) - len(extension(path))])
+
+
+def header_of(path: Path) -> Path:
+    """The .hdr of an .img that has one; any other path as it is."""
+    return partner(path, "hdr") if path.name.lower().endswith((".img", ".img.gz")) else path
+
+
+def partner(path: Path, half: str) -> Path:
+    """A pair's "hdr" or "img", which may be gzipped or in capitals on its own; `path` if there is none."""
+    own = ".gz" * path.name.lower().endswith(".gz")
+    ends = (f".{case(half + gz)}" for gz in (own, "", ".gz") for case in (str.lower, str.upper))
+    return next(filter(Path.is_file, (path.with_name(_PAIRED.sub(end, path.name)) for end in ends)), path)
 
 
 def is_clutter(path: Path) -> bool:
@@ -43,7 +58,7 @@ def volume_files(folder: Path) -> list[Path]:
 
 def is_dicom(path: Path) -> bool:
     """Scanners give DICOM files any name, so look at the start of those without a known extension."""
-    if not path.is_file() or extension(path):
+    if not path.is_file() or extension(header_of(path)):
         return extension(path) == ".dcm" and not path.is_dir()
     with path.open("rb") as file:
         start = file.read(132)

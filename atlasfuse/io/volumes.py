@@ -8,35 +8,36 @@ import numpy as np
 
 from atlasfuse.core.volume import Source, Volume
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.formats import gipl, metaimage, mgh, nifti, nrrd
+from atlasfuse.io.formats import itk, mgh, nifti, nrrd
 from atlasfuse.io.formats.header import Header
 from atlasfuse.io.formats.streams import compressed, damaged
 from atlasfuse.io.outputs import write_chunks
-from atlasfuse.io.paths import check_file, entries, extension, is_dicom, stem
+from atlasfuse.io.paths import check_file, entries, extension, header_of, is_dicom, stem
 
 __all__ = ["check_volume_output", "open_header", "open_image", "open_stack", "stem", "write_volume"]
 
 _READERS: dict[str, Callable[[Path], Header]] = {
-    **dict.fromkeys((".nii.gz", ".nii", ".hdr"), nifti.read_header),
+    **dict.fromkeys((".nii.gz", ".nii", ".hdr.gz", ".hdr"), nifti.read_header),
     **dict.fromkeys((".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr"), nrrd.read_header),
-    **dict.fromkeys((".mha", ".mhd"), metaimage.read_header),
+    **dict.fromkeys((".mha", ".mhd"), itk.read_metaimage),
     **dict.fromkeys((".mgz", ".mgh.gz", ".mgh"), mgh.read_header),
-    **dict.fromkeys((".gipl.gz", ".gipl"), gipl.read_header),
+    **dict.fromkeys((".gipl.gz", ".gipl"), itk.read_gipl),
 }
 _WRITERS: dict[str, Callable[[Volume], Iterable[bytes]]] = {
     ".nii.gz": lambda volume: compressed(nifti.encode(volume), "gzip"),
     ".nii": nifti.encode,
     ".nrrd": nrrd.encode,
-    ".mha": metaimage.encode,
+    ".mha": itk.encode_metaimage,
     ".mgz": lambda volume: compressed(mgh.encode(volume), "gzip"),
     ".mgh": mgh.encode,
 }
 _SINGLE_FILE = {".nhdr": ".nrrd", ".seg.nhdr": ".seg.nrrd", ".mhd": ".mha", ".hdr": ".nii.gz"}
+_SINGLE_FILE[".hdr.gz"] = ".nii.gz"
 
 
 def open_header(path: Path) -> Header:
     """The checked header of a volume file."""
-    check_file(path)
+    check_file(path := header_of(path))
     if extension(path) not in _READERS:
         raise AtlasfuseError(
             f"{path} is not in a known format. Give NIfTI (.nii, .nii.gz, .hdr), NRRD (.nrrd, .nhdr), "

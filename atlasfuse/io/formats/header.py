@@ -1,7 +1,8 @@
 """What every format's header comes down to, and the voxels that it describes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -71,11 +72,21 @@ def header_lines(path: Path, file: BinaryIO) -> Iterator[str]:
         yield line.decode(errors="replace").strip()
 
 
+def data_files(path: Path, text: str, lines: Iterable[str]) -> list[Path]:
+    """The files that a detached header names: one, a LIST in the next `lines`, or 's%03d.raw 1 40 1'."""
+    names: Iterable[str] = [text]
+    if re.fullmatch(r"LIST(\s+\d+D?)?", text, re.IGNORECASE):
+        names = filter(None, lines)
+    elif series := re.fullmatch(r"(.*%0?\d?d.*?)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(\s+\d+)?", text):
+        first, last, step = map(int, series.groups()[1:4])
+        names = (series[1] % number for number in range(first, last + (1 if step > 0 else -1), step))
+    return [data_file(path, name) for name in names]
+
+
 def data_file(path: Path, name: str) -> Path:
-    """The file of voxels that a detached header names."""
     if not (path.parent / name).is_file():
         raise AtlasfuseError(
-            f"{path} keeps its voxels in '{name}', which is missing or is not one file. "
+            f"{path} goes with '{name}', which is missing. "
             "Put that file beside it, or save the image as a single file."
         )
     return path.parent / name
@@ -95,7 +106,7 @@ class Header:
     path: Path
     grid: Grid
     dtype: np.dtype
-    payload: Payload
+    payloads: tuple[Payload, ...]  # each holds an equal share
     count: int = 1
     interleaved: bool = False
     slope: float = 1.0
@@ -104,11 +115,15 @@ class Header:
     _paused: list[Stream] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self.payload.check_room(math.prod(self.grid.shape) * self.count * self.dtype.itemsize)
+        values, parts = math.prod(self.grid.shape) * self.count, len(self.payloads)
+        if not parts or (parts > 1 and values % (parts * self.grid.shape[0])):
+            raise damaged(self.path, f"its {values:,} voxels do not divide among its {parts} data files")
+        for payload in self.payloads:
+            payload.check_room(values // parts * self.dtype.itemsize)
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys([self.path, self.payload.path]))
+        return tuple(dict.fromkeys([self.path, *(payload.path for payload in self.payloads)]))
 
     @property
     def scaled(self) -> bool:
@@ -117,8 +132,9 @@ class Header:
     def stored(self, index: int = 0, *, cropped: bool = False) -> Volume:
         """One volume's unscaled values. `cropped` allows empty slices at either end to be left off."""
         shape, size = self.grid.shape, math.prod(self.grid.shape)
-        if self.payload.encoding == "text":
-            values = self._parsed(size * self.count)
+        if len(self.payloads) > 1 or self.payloads[0].encoding == "text":
+            share = size * self.count // len(self.payloads)
+            values = np.concatenate([self._all_of(payload, share) for payload in self.payloads])
             values = values[index :: self.count] if self.interleaved else values[index * size :][:size]
             return Volume(values.reshape(shape, order="F"), self.grid)
         if self.interleaved and self.count > 1:
@@ -146,7 +162,7 @@ class Header:
         """The values, and ascending places that span all the non-zero ones."""
         values = np.zeros(size, self.dtype.newbyteorder("="))
         target = values.view(np.uint8)
-        stream = self._stream_at(self.payload.skip + index * values.nbytes)
+        stream = self._stream_at(self.payloads[0].skip + index * values.nbytes)
         used, at = [], 0
         for chunk in stream.chunks(values.nbytes):
             # Memory that is never written is never mapped, and that is most of the cost of reading a mask.
@@ -162,7 +178,7 @@ class Header:
 
     def _stream_at(self, position: int) -> Stream:
         """Take up where an earlier volume ended, so that a stack is inflated once a thread."""
-        stream = Stream(self.payload)
+        stream = Stream(self.payloads[0])
         for paused in sorted(self._paused, key=lambda other: -other.position):
             if paused.position <= position:
                 try:
@@ -176,7 +192,7 @@ class Header:
 
     def _every_nth(self, index: int, size: int) -> Array:
         values = np.empty(size, self.dtype.newbyteorder("="))
-        stream = self._stream_at(self.payload.skip)
+        stream = self._stream_at(self.payloads[0].skip)
         step = max(1, CHUNK // (self.count * values.itemsize))
         for start in range(0, size, step):
             part = values[start : start + step]
@@ -184,12 +200,18 @@ class Header:
         stream.finish()
         return values
 
-    def _parsed(self, size: int) -> Array:
-        words = self.payload.path.read_bytes()[self.payload.start :].replace(b",", b" ").split()
+    def _all_of(self, payload: Payload, size: int) -> Array:
+        if payload.encoding != "text":
+            return (
+                Header(self.path, Grid((size, 1, 1), np.eye(4)), self.dtype, (payload,))
+                .stored()
+                .array.ravel()
+            )
+        words = payload.path.read_bytes()[payload.start :].replace(b",", b" ").split()
         try:
             return np.array(words[:size], self.dtype.newbyteorder("=")).reshape(size)
         except (ValueError, OverflowError):
-            raise damaged(self.payload.path, f"it does not hold {size:,} numbers") from None
+            raise damaged(payload.path, f"it does not hold {size:,} numbers") from None
 
 
 def voxel_chunks(array: Array, dtype: np.dtype) -> Iterator[bytes]:

@@ -11,8 +11,9 @@ import numpy as np
 
 from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
-from atlasfuse.io.formats.header import LPS, Header, Plane, make_grid, not_scalar, voxel_chunks
+from atlasfuse.io.formats.header import LPS, Header, Plane, data_file, make_grid, not_scalar, voxel_chunks
 from atlasfuse.io.formats.streams import Payload, Stream, damaged
+from atlasfuse.io.paths import partner, stem
 
 # Each field's type and offset in NIfTI-1, then in NIfTI-2.
 _FIELDS = {
@@ -61,7 +62,8 @@ def read_header(path: Path) -> Header:
     if fields["magic"][:2] == b"n+":
         payload = replace(payload, skip=max(offset, size + 4))
     elif fields["magic"][:2] == b"ni":
-        payload = Payload.whole(path.with_suffix(".IMG" if path.suffix.isupper() else ".img"), offset)
+        voxels = partner(path, "img")
+        payload = Payload.whole(voxels if voxels != path else data_file(path, f"{stem(path)}.img"), offset)
     else:
         raise AtlasfuseError(
             f"{path} is an Analyze file, which does not tell left from right. Save it as NIfTI."
@@ -78,7 +80,7 @@ def read_header(path: Path) -> Header:
     grid = _grid(path, fields, sizes[: min(rank, 3)], count)
     dtype = np.dtype(order + _TYPES[fields["datatype"]])
     return Header(
-        path, grid, dtype, payload, count, False, slope, intercept if math.isfinite(intercept) else 0
+        path, grid, dtype, (payload,), count, False, slope, intercept if math.isfinite(intercept) else 0
     )
 
 
@@ -89,7 +91,7 @@ def _grid(path: Path, fields: Any, sizes: list[int], count: int) -> Grid:
     qform = np.eye(4)
     qform[:3, :3] = _rotation(fields["quatern"]) * edges * [1, 1, -1 if fields["pixdim"][0] < 0 else 1]
     qform[:3, 3] = fields["qoffset"]
-    if fields["sform_code"] > 0:
+    if fields["sform_code"] > 0 and fields["srow"][:, :3].any():  # some writers set the code alone
         grid = make_grid(path, sizes, units @ np.vstack([fields["srow"], [0, 0, 0, 1]]), count)
         gap = np.linalg.norm((units @ qform - grid.affine) @ grid.corners(), axis=0).max()
         # A quaternion in single precision is coarse near half a turn, so small gaps mean nothing.

@@ -14,7 +14,7 @@ from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.formats.header import (
     LPS,
     Header,
-    data_file,
+    data_files,
     header_lines,
     lps_affine,
     lps_geometry,
@@ -41,6 +41,11 @@ _ENCODINGS = {"raw": "raw", "gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2
 _ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), "text")
 _MILLIMETRES = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 _MILLIMETRES |= {"millimeter": 1, "centimeter": 10, "meter": 1000, "micron": 1e-3, "micrometer": 1e-3}
+_SPACES = {  # each one's matrix to LPS
+    **dict.fromkeys(("ras", "rightanteriorsuperior"), LPS),
+    **dict.fromkeys(("las", "leftanteriorsuperior"), np.diag([1, -1, 1, 1])),
+    **dict.fromkeys(("lps", "leftposteriorsuperior", "scannerxyz"), np.eye(4)),
+}
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
@@ -52,13 +57,15 @@ def read_header(path: Path) -> Header:
         start = file.tell()
     # pynrrd would take a free key such as "type:=ct" for the field of that name.
     pairs = [line.partition(":=") for line in lines]
+    own = [_respelled(line) for line, mark, _ in pairs if not mark]
+    end = next((n for n, line in enumerate(own, 1) if line.upper().startswith("DATA FILE: LIST")), len(own))
     try:
-        fields = nrrd.read_header([_tightened(line) for line, mark, _ in pairs if not mark] or [""])
+        fields = nrrd.read_header(own[:end] or [""])
     except nrrd.NRRDError:  # its message may quote the header, which may name the patient
         raise damaged(path, "it does not begin with a valid NRRD header") from None
-    if fields["type"].lower() not in _TYPES:
+    if fields["type"] not in _TYPES:
         raise not_scalar(path)
-    dtype = np.dtype((">" if fields.get("endian") == "big" else "<") + _TYPES[fields["type"].lower()])
+    dtype = np.dtype((">" if fields.get("endian") == "big" else "<") + _TYPES[fields["type"]])
     sizes = fields["sizes"].tolist()
     spatial, affine = _geometry(path, fields)
     before, after = math.prod(sizes[: spatial[0]]), math.prod(sizes[spatial[-1] + 1 :])
@@ -68,14 +75,25 @@ def read_header(path: Path) -> Header:
     ):
         raise not_scalar(path)
     grid = make_grid(path, [sizes[axis] for axis in spatial], affine, before * after)
-    payload = _payload(path, fields, start, math.prod(sizes) * dtype.itemsize)
+    files = (
+        data_files(path, fields["data file"], lines[len(lines) + end - len(own) :])
+        if "data file" in fields
+        else [path]
+    )
+    share = math.prod(sizes) * dtype.itemsize // (len(files) or 1)
+    payloads = tuple(_payload(file, fields, start if file == path else 0, share) for file in files)
     texts = {key: _unescape(text.strip()) for key, _, text in pairs if key.startswith("Segment")}
-    return Header(path, grid, dtype, payload, before * after, before > 1, fields=texts)
+    return Header(path, grid, dtype, payloads, before * after, before > 1, fields=texts)
 
 
-def _tightened(line: str) -> str:
-    """The format allows spaces inside vectors, and pynrrd does not."""
-    return re.sub(r"(?<=[(,])\s+|\s+(?=[),])", "", line) if line.startswith("space ") else line
+def _respelled(line: str) -> str:
+    """The format allows capitals, joined names and spaces inside vectors, and pynrrd does not."""
+    name, colon, value = line.partition(":")
+    if not colon or line.startswith("#"):
+        return line
+    name = re.sub(r"^(space|axis|data|line|byte)[ _]?(?=\w)", r"\1 ", name.strip().lower())
+    value = value if name == "data file" else re.sub(r"(?<=[(,])\s+|\s+(?=[),])", "", value.lower())
+    return f"{'centerings' if name == 'centers' else name}: {value.strip()}"
 
 
 def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
@@ -89,8 +107,13 @@ def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
     else:
         kinds = fields.get("kinds", ["domain"] * rank)
         spatial = [axis for axis in range(rank) if kinds[axis] in _SPATIAL_KINDS][:3]
-        axes = np.diag(np.nan_to_num(fields.get("spacings", np.ones(rank))[spatial], nan=1))
-        origin = np.nan_to_num(fields.get("axis mins", np.zeros(rank))[spatial])
+        unknown = np.full(rank, np.nan)
+        steps, low, high = (fields.get(name, unknown) for name in ("spacings", "axis mins", "axis maxs"))
+        cell = np.array([centering != "node" for centering in fields.get("centerings", ["cell"] * rank)])
+        steps = np.nan_to_num(
+            np.where(np.isnan(steps), (high - low) / (fields["sizes"] - 1 + cell), steps), nan=1
+        )
+        axes, origin = np.diag(steps[spatial]), np.nan_to_num(low + cell * steps / 2)[spatial]
         units = [fields["units"][axis] for axis in spatial] if "units" in fields else []
     scale = np.ones(4)
     for axis, unit in enumerate(units[:3]):
@@ -98,26 +121,22 @@ def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
         if spelled not in _MILLIMETRES and spelled not in ("pixel", "voxel"):
             raise AtlasfuseError(f"{path} gives lengths in the unknown unit '{unit}'. Save it in mm.")
         scale[axis] = _MILLIMETRES.get(spelled, 1)
-    space = fields.get("space", "").lower()
-    initials = "".join(word[:1] for word in space.split("-")) if "-" in space else space
-    to_lps = {"ras": LPS, "las": np.diag([1, -1, 1, 1])}.get(initials[:3], np.eye(4))
+    space = re.sub(r"[\s_-]|time$|(?<=^...)t$", "", fields.get("space", ""))
+    to_lps = _SPACES.get(space, np.eye(4))
     return spatial, np.diag(scale) @ to_lps @ lps_affine(axes, origin)
 
 
 def _payload(path: Path, fields: Mapping[str, Any], start: int, size: int) -> Payload:
-    plain = {key.replace(" ", ""): value for key, value in fields.items()}
-    encoding = _ENCODINGS.get(fields["encoding"].lower())
+    encoding = _ENCODINGS.get(fields["encoding"])
     if encoding is None:
         raise AtlasfuseError(f"{path} uses an unsupported NRRD encoding. Save it as raw or gzip.")
-    if "datafile" in plain:
-        path, start = data_file(path, plain["datafile"]), 0
     with path.open("rb") as file:
         file.seek(start)
-        for _ in itertools.islice(header_lines(path, file), plain.get("lineskip", 0)):
+        for _ in itertools.islice(header_lines(path, file), fields.get("line skip", 0)):
             start = file.tell()
-    if plain.get("byteskip") == -1 and encoding == "raw":  # the voxels end the file
+    if fields.get("byte skip") == -1 and encoding == "raw":  # the voxels end the file
         return Payload(path, start=max(start, path.stat().st_size - size))
-    return Payload(path, encoding, start, plain.get("byteskip", 0))
+    return Payload(path, encoding, start, fields.get("byte skip", 0))
 
 
 def _unescape(text: str) -> str:

@@ -41,7 +41,7 @@ class Payload:
     def whole(cls, path: Path, skip: int = 0) -> "Payload":
         """A file that may be gzipped as a whole, whatever its name says."""
         with path.open("rb") as file:
-            return cls(path, "gzip" if file.read(2) == b"\x1f\x8b" else "raw", skip=skip)
+            return cls(path, "gzip" if file.read(3) == b"\x1f\x8b\x08" else "raw", skip=skip)
 
     def check_room(self, size: int) -> None:
         """Refuse a file that is too short to hold `size` bytes of voxels."""
