@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, combined, command
-from atlasfuse.cli.options import naming_options, take
+from atlasfuse.cli.options import naming_options, selection_options, take
 from atlasfuse.errors import log
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE
 from atlasfuse.runtime.workers import Workers
@@ -32,6 +32,7 @@ scoring_options = combined(
         help="Each structure's tolerance and limits, in columns such as structure,tolerance,dice,hd95.",
     ),
     naming_options,
+    selection_options,
 )
 
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
-from atlasfuse.core.naming import structure_key
+from atlasfuse.core.selection import Selection
+from atlasfuse.core.structures import Structure
 from atlasfuse.evaluate.columns import METRICS, Metric
 
 # What a limit can be set on. It is a least value where higher is better, and else a greatest.
@@ -23,8 +23,7 @@ class Criterion:
     limits: Mapping[str, float] = field(default_factory=dict)
 
     def applies_to(self, label: int, name: str) -> bool:
-        same = self.structure == str(label) or structure_key(name) == structure_key(self.structure)
-        return same or fnmatchcase(name.casefold(), self.structure.casefold())
+        return not Selection([self.structure]).left_out({label: Structure(name)})
 
     def failures(self, values: Mapping[str, float]) -> list[str]:
         """The limits that these measurements miss. A structure that only one side has misses all."""
@@ -49,9 +48,12 @@ class Criterion:
 def criterion_for(label: int, name: str, criteria: Iterable[Criterion]) -> Criterion | None:
     """The row that names the structure, or else the narrowest pattern that fits it."""
     fitting = [each for each in criteria if each.applies_to(label, name)]
-    return min(
-        fitting, key=lambda c: ("*" in c.structure or "?" in c.structure, -len(c.structure)), default=None
-    )
+    return min(fitting, key=_breadth, default=None)
+
+
+def _breadth(criterion: Criterion) -> tuple[bool, int]:
+    text = "*" if criterion.structure.lower() == "all" else criterion.structure
+    return bool(set(text) & set("*?[")), -len(text)
 
 
 def tolerance_of(criterion: Criterion | None, default: float) -> float:

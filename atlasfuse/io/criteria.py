@@ -74,10 +74,8 @@ def _number(row: Row, column: str) -> float:
     """A cell such as 0.8, 0,8, 80%, >= 0.8 or 3 mm."""
     unit, match = _UNITS[column], _CELL.fullmatch(row[column].lower())
     found = f"{row.place}: the {column} of {row['structure']} is '{row[column]}'"
-    if match and re.fullmatch(r"[1-9]\d{0,2},\d{3}", match["number"]):
-        raise AtlasfuseError(
-            f"{found}, where the comma may mark decimals or thousands. Use a point, or nothing."
-        )
+    if match and column == "added_path_length" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", match["number"]):
+        raise AtlasfuseError(f"{found}, which may have decimals or thousands. Write it as 1200, say.")
     if (
         match
         and match["unit"] in (None, unit or "%")

@@ -12,7 +12,6 @@ _KINDS: dict[str, Callable[[Measurement], bool]] = {
     "Never contoured in the truth, and left out": lambda s: s.status == "extra" and not s.invented,
     "Listed in the result, but empty": lambda s: "result" in s.empty,
     "Listed in the truth, but empty": lambda s: "truth" in s.empty,
-    "Failed its criteria": lambda s: s.passed is False,
 }
 
 

@@ -1,5 +1,6 @@
-"""Criteria, empty structures, and messages that do not repeat."""
+"""Which structures are measured, their criteria, empty structures, and messages that do not repeat."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,8 +50,8 @@ def test_each_structure_has_its_own_tolerance_and_limits():
         assert all(row[m] == alone[row["name"]][m] for m in ("surface_dice", "added_path_length"))
     assert (rows[2]["surface_dice"], rows[2]["added_path_length"]) == ("1.0", "0.0")
     assert (document["summary"][0]["passed"], document["summary"][0]["failed"]) == (3, 3)
-    assert "No truth has Lens" in done.stderr and "Not among the criteria: Eye." in done.stderr
-    assert "Failed its criteria: Cord (p1), Parotid_R (p1), Parotid_L (p2)." in done.stderr
+    assert "The criteria name Lens" in done.stderr and "Not among the criteria: Eye." in done.stderr
+    assert "Cord result Hausdorff mm <= 2 p1 0 1 of 2" in " ".join(done.stderr.split())
 
 
 def test_label_maps_take_criteria_by_value_and_an_invented_structure_fails():
@@ -121,8 +122,48 @@ def test_a_fault_that_many_cases_share_is_told_once():
 def test_a_structure_is_one_across_cases_however_its_side_is_spelt():
     patient("p1", Parotid_L=0)
     patient("p2", Lt_Parotid=3)
-    _, document, _ = evaluated(
-        "result", "truth", "--criteria", criteria("structure,dice\nleft parotid,0.8\n")
-    )
+    _, document, _ = evaluated("result", "truth", "--criteria", criteria("structure,dice\n*parotid*,0.8\n"))
     assert [(s["dice"]["mean"], s["passed"], s["failed"]) for s in document["structures"]] == [(0.75, 1, 1)]
     assert Path("out.html").read_text("utf-8").count("<path") == 2 * 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ((), "Cord Lens"),
+        (("--skip", "lens"), "Cord"),
+        (("--structures", "PTV*,Lens"), "Lens PTV70"),
+        (("--structures", "all", "--skip", "Couch"), "Cord Lens PTV70"),
+    ],
+)
+def test_the_structures_are_chosen_as_for_fusion(options, names):
+    patient("p1", Cord=0, PTV70=None, Couch=None)
+    patient("p2", Cord=0, Lens=0)
+    rows, document, done = evaluated("result", "truth", *options)
+    assert sorted({r["name"] for r in rows}) == names.split()
+    if not options:
+        assert document["summary"][0]["dice"]["mean"] == 1
+        assert "(--structures can ask for them): Couch, PTV70." in done.stderr
+
+
+def test_labels_are_chosen_by_value_and_a_misspelt_name_is_refused():
+    files = save(Path("r.nii"), blocks(1, 2, 3)), save(Path("t.nii"), blocks(1, 2))
+    assert evaluated(*files, "--skip", 3)[1]["summary"][0]["dice"]["mean"] == 1
+    assert [r["label"] for r in evaluated(*files, "--structures", "1,3")[0]] == ["1", "3"]
+    assert "nothing is called 'Crod'" in cli("evaluate", *files, "--structures", "Crod", status=1).stderr
+
+
+def test_a_result_of_nothing_but_a_tumour_is_measured():
+    patient("p", GTV=3)
+    save(Path("truth/p/Couch.nii"), blocks(2))
+    assert [(r["name"], r["dice"]) for r in evaluated("result", "truth")[0]] == [("GTV", "0.5")]
+
+
+def test_a_label_map_of_ours_needs_no_table_to_meet_named_structures():
+    patient("p", Eye=0, Cord=3)
+    shutil.copytree("result", "set/labels")
+    cli("fuse", "--atlases", "set", "--method", "mv", "-o", "ours.nii.gz")
+    assert {r["name"]: r["dice"] for r in evaluated("ours.nii.gz", "truth/p")[0]} == {
+        "Cord": "0.5",
+        "Eye": "1.0",
+    }

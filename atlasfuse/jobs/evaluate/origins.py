@@ -9,13 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.cohort import Origin
 from atlasfuse.evaluate.runs import structure_runs
 from atlasfuse.io.outputs import provenance_path
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
+
+_UNREADABLE = OSError, ValueError, LookupError, TypeError, AttributeError
+
+
+def recorded_names(result: Path) -> dict[int, Structure]:
+    try:
+        rows = json.loads(provenance_path(result).read_bytes())["structures"]
+        return {int(row["label"]): Structure(str(row["name"])) for row in rows if row["name"]}
+    except _UNREADABLE:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Origins:
                 [*map(str, same)],
                 checked,
             )
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except _UNREADABLE:
             return None
 
     def _same_labels(

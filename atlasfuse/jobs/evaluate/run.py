@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from atlasfuse.core.naming import matching
+from atlasfuse.core.selection import NOT_ASKED, SKIPPED
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.evaluate.cohort import Cohort, Origin, Row
@@ -19,9 +21,9 @@ from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial, pair_files
 from atlasfuse.jobs.evaluate.messages import grouped, held_warnings
 from atlasfuse.jobs.evaluate.origins import Origins
-from atlasfuse.jobs.evaluate.scoring import Scoring
+from atlasfuse.jobs.evaluate.scoring import Scored, Scoring
 from atlasfuse.report.evaluation import evaluation_report, picture
-from atlasfuse.report.findings import cautions
+from atlasfuse.report.findings import cautions, some
 from atlasfuse.report.page import Html
 from atlasfuse.report.pictures import MOST_PICTURES
 from atlasfuse.report.records import COLUMNS, cohort_json, records
@@ -62,36 +64,29 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
     with held_warnings() as warnings:
         done = workers.map(lambda trial: _measure(trial, scoring, known, inner), pairing.trials, "Measuring")
     problems = grouped([*pairing.problems, *(problem for _, own in done for problem in own)])
-    measured = {pair: each for found, _ in done for pair, each in found.items()}
+    measured = {pair: scored for found, _ in done for pair, (scored, _) in found.items()}
     if not measured:
         raise AtlasfuseError(
             ("\n  " if problems[1:] else "").join(["nothing could be measured: ", *problems])
         )
+    scoring.check_choice(measured.values())
     results: dict[str, dict[str, list[Measurement]]] = {method: {} for method in pairing.methods}
-    origins: dict[str, dict[str, Origin]] = {method: {} for method in pairing.methods}
     for (method, case), rows in _aligned(measured, table).items():
         results[method][case] = rows
-        if origin := measured[method, case].origin:
-            origins[method][case] = origin
-    counted = {(s.label, s.name): s for each in measured.values() for s in each.rows if s.counts_in("dice")}
+    origins: dict[str, dict[str, Origin]] = {method: {} for method in pairing.methods}
+    for (method, case), (_, origin) in (item for found, _ in done for item in found.items()):
+        origins[method] |= {case: origin} if origin else {}
+    counted = {(s.label, s.name) for each in measured.values() for s in each.rows if s.counts_in("dice")}
     if unused := [rule.structure for rule in rules if not any(rule.applies_to(*pair) for pair in counted)]:
-        warnings.append(f"No truth has {', '.join(unused)}, so those rows of the criteria judged nothing.")
-    notes = list(pairing.notes)
-    if rules and (free := sorted({s.title for s in counted.values() if not s.criterion})):
-        notes.append(f"Not among the criteria: {', '.join(free)}.")
-    cohort = Cohort(results, scoring.convention, scoring.tolerance, problems)
-    return replace(cohort, origins=origins, warnings=grouped(sorted(warnings)), notes=notes)
-
-
-class _Measured(NamedTuple):
-    named: bool
-    rows: list[Measurement]
-    origin: Origin | None
+        warnings.append(f"The criteria name {', '.join(unused)}, for which nothing was measured.")
+    cohort = Cohort(results, scoring.convention, scoring.tolerance, problems, origins=origins)
+    notes = [*pairing.notes, *_omissions(measured.values(), bool(rules))]
+    return replace(cohort, warnings=grouped(sorted(warnings)), notes=notes)
 
 
 def _measure(
     trial: Trial, scoring: Scoring, origins: Origins, workers: Workers
-) -> tuple[dict[tuple[str, str], _Measured], list[str]]:
+) -> tuple[dict[tuple[str, str], tuple[Scored, Origin | None]], list[str]]:
     """One case's results, by method and case, and why any are lacking."""
     found, problems, truth = {}, [], None
     for method, source in trial.results.items():
@@ -101,31 +96,43 @@ def _measure(
             else:
                 result = source.read()
             try:
-                rows = scoring.measure(result, truth, workers)
+                scored = scoring.measure(result, truth, workers)
             except AtlasfuseError as error:
                 raise AtlasfuseError(f"{source.name} against {trial.truth.name}: {error}") from None
-            origin = origins.of(Path(source.name), truth)
-            found[method, trial.case] = _Measured(result.named or truth.named, rows, origin)
+            found[method, trial.case] = scored, origins.of(Path(source.name), truth)
         except AtlasfuseError as error:
             problems.append(str(error))
     return found, problems
 
 
+def _omissions(scored: Collection[Scored], criteria: bool) -> Iterator[str]:
+    """The structures that were not measured, and those that were not judged."""
+    names = defaultdict(set)
+    for each in scored:
+        for label, reason in each.left_out.items():
+            why = reason if reason in (SKIPPED, NOT_ASKED) else "not anatomy (--structures can ask for them)"
+            names[f"Left out, as {why}"].add(each.structures[label].name or f"label {label}")
+        for row in each.rows:
+            if criteria and row.counts_in("dice") and not row.criterion:
+                names["Not among the criteria"].add(row.title)
+    return (f"{heading}: {some(sorted(own), 40)}." for heading, own in sorted(names.items()))
+
+
 def _aligned(
-    measured: Mapping[tuple[str, str], _Measured], table: Mapping[int, Structure]
+    measured: Mapping[tuple[str, str], Scored], table: Mapping[int, Structure]
 ) -> dict[tuple[str, str], list[Measurement]]:
     """Give each named structure one label in all cases, and each case a row for every structure."""
-    files = [rows for named, rows, _ in measured.values() if named]
+    files = [each.rows for each in measured.values() if each.named]
     key = matching([[row.name for row in rows] for rows in files])
     own = {(key(row.name), row.label) for rows in files for row in rows}
     labels = dict(sorted(own))
     if not len(own) == len(labels) == len(set(labels.values())):
-        taken = {*table, *(row.label for named, rows, _ in measured.values() if not named for row in rows)}
+        taken = {*table, *(row.label for each in measured.values() if not each.named for row in each.rows)}
         loose = [name for name, label in labels.items() if label not in table]
         labels |= {name: label for label, name in enumerate(loose, max(taken, default=0) + 1)}
     by_label = {
         pair: {labels[key(row.name)] if named else row.label: row for row in rows}
-        for pair, (named, rows, _) in measured.items()
+        for pair, (rows, named, *_) in measured.items()
     }
     names: dict[int, str] = {}
     for rows in by_label.values():

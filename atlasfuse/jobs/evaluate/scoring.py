@@ -1,12 +1,14 @@
 """One result against one truth: the rules that `evaluate`, `crossval` and Python's `compare` share."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from atlasfuse.core.layers import present_labels
-from atlasfuse.core.naming import unify
+from atlasfuse.core.naming import placeholder_numbers, unify
+from atlasfuse.core.selection import Selection, not_anatomy
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source
 from atlasfuse.errors import AtlasfuseError
@@ -17,9 +19,19 @@ from atlasfuse.io.criteria import read_criteria
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.paths import is_dicom
 from atlasfuse.io.segmentations import open_segmentation
+from atlasfuse.jobs.evaluate.origins import recorded_names
 from atlasfuse.runtime.workers import Workers
 
 Side = Path | Source[Segmentation]
+
+
+class Scored(NamedTuple):
+    """One result against one truth."""
+
+    rows: list[Measurement]
+    named: bool  # were the structures matched by name?
+    structures: dict[int, Structure]  # all that the two hold, measured or not
+    left_out: dict[int, str]  # and why
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Scoring:
     label_table: Path | None = None
     aliases: Path | None = None
     criteria: Path | None = None
+    structures: Sequence[str | int] = ()
+    skip: Sequence[str | int] = ()
 
     def __post_init__(self) -> None:
         check_settings(self.convention, self.tolerance)
@@ -45,6 +59,10 @@ class Scoring:
         return read_criteria(self.criteria) if self.criteria else []
 
     @property
+    def selection(self) -> Selection:
+        return Selection(tuple(self.structures), tuple(self.skip))
+
+    @property
     def files(self) -> list[Path]:
         return [path for path in (self.label_table, self.aliases, self.criteria) if path]
 
@@ -56,26 +74,62 @@ class Scoring:
             labels = present_labels(plain)
             if len(named.structures) == len(labels) == 1 and labels[0] not in table:
                 table = {labels[0]: next(iter(named.structures.values()))}
+            elif not table and not placeholder_numbers([own.name for own in plain.structures.values()]):
+                table = plain.structures
         return unify([result, truth], table, aliases)
 
-    def measure(self, result: Segmentation, truth: Segmentation, workers: Workers) -> list[Measurement]:
-        """Each structure of the two, as they were read."""
+    def measure(self, result: Segmentation, truth: Segmentation, workers: Workers) -> Scored:
+        """Of the two as they were read."""
         pair = self.matched(result, truth)
-        names = {label: own.name for side in pair for label, own in side.structures.items()}
-        return measure(
+        described = {label: own for side in pair for label, own in side.structures.items()}
+        scored = Scored([], pair[0].named, {}, {})
+        selection = self._selection_for(pair[0], described)
+
+        def wanted(label: int) -> bool:
+            scored.structures[label] = described.get(label, Structure(""))
+            scored.left_out.update(selection.left_out({label: scored.structures[label]}))
+            return label not in scored.left_out
+
+        rows = measure(
             *pair,
             convention=self.convention,
             tolerance=self.tolerance,
             # Names make a label map no less complete, but it cannot hold a structure that has no value.
-            covered=() if truth.named else self.naming[0],
-            criterion_of=lambda label: criterion_for(label, names.get(label, ""), self.rules),
+            covered=() if truth.named else self.naming[0] or truth.structures,
+            wanted=wanted,
+            criterion_of=lambda label: criterion_for(label, scored.structures[label].name, self.rules),
             workers=workers,
         )
+        return scored._replace(rows=rows)
+
+    def _selection_for(self, result: Segmentation, described: Mapping[int, Structure]) -> Selection:
+        """Whoever has segmented nothing but a tumour means to have it measured."""
+        unusual = {label for label, structure in described.items() if not_anatomy(structure)}
+        if unusual and not self.structures:
+            own = set(result.structures if result.named else present_labels(result))
+            if own and own <= unusual:
+                return Selection(["all"], [*self.skip, *(described[label].name for label in unusual - own)])
+        return self.selection
+
+    def check_choice(self, scored: Iterable[Scored]) -> None:
+        """Refuse a name in --structures that no pair has. Any one of them may lack it."""
+        if self.structures or self.skip:
+            self.selection.check(pooled(each.structures for each in scored))
 
     def compare(self, result: Side, truth: Side, workers: Workers) -> list[Measurement]:
         """Open, read and measure one pair."""
         true = open_truth(truth, [result])
-        return self.measure(open_result(result, true).read(), true.read(), workers)
+        scored = self.measure(open_result(result, true).read(), true.read(), workers)
+        self.check_choice([scored])
+        return scored.rows
+
+
+def pooled(files: Iterable[Mapping[int, Structure]]) -> dict[int, Structure]:
+    """The structures of several files. One whose value another has taken gets a negative one."""
+    found: dict[int, Structure] = {}
+    for label, own in {(label, s.name): (label, s) for file in files for label, s in file.items()}.values():
+        found[-len(found) if label in found else label] = own
+    return found
 
 
 def open_truth(truth: Side, results: Iterable[Side], image: Grid | None = None) -> Source[Segmentation]:
@@ -95,8 +149,19 @@ def open_result(result: Side, truth: Source[Segmentation]) -> Source[Segmentatio
     return source
 
 
+def open_named(path: Path, reference: Grid | None = None) -> Source[Segmentation]:
+    """A label map that atlasfuse wrote has the names of its structures in its provenance file."""
+    source = open_segmentation(path, reference=reference)
+
+    def read() -> Segmentation:
+        found = source.read()
+        return found if found.structures else replace(found, structures=recorded_names(path))
+
+    return Source(source.name, source.grid, read, source.files)
+
+
 def _opened(side: Side, reference: Grid | None) -> Source[Segmentation]:
-    return open_segmentation(side, reference=reference) if isinstance(side, Path) else side
+    return open_named(side, reference) if isinstance(side, Path) else side
 
 
 def _lacks_grid(side: Side) -> bool:
