@@ -8,7 +8,8 @@ from format_samples import blocks, ramp, refused, save
 
 from atlasfuse.core.structures import Structure
 from atlasfuse.errors import collected_warnings
-from atlasfuse.io.atlas_sets import list_cases, list_targets, open_atlases
+from atlasfuse.io.atlas_sets import list_targets, open_atlases
+from atlasfuse.io.cases import list_cases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.tables import read_table, write_table
 
