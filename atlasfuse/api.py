@@ -75,7 +75,7 @@ def fuse(
     folder, pairs = (Path(atlases), ()) if isinstance(atlases, str | os.PathLike) else (None, atlases)
     zones = list((exclude or {}).items())
     table, names = (Path(path) if path else None for path in (label_table, aliases))
-    only, unwanted = ([entry] if isinstance(entry, str | int) else entry for entry in (structures, skip))
+    only, unwanted = _entries(structures), _entries(skip)
     request = Request(
         listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
     )
@@ -93,6 +93,8 @@ def compare(
     label_table: PathLike | None = None,
     aliases: PathLike | None = None,
     criteria: PathLike | None = None,
+    structures: str | Sequence[str | int] = (),
+    skip: str | Sequence[str | int] = (),
     threads: int | None = None,
 ) -> list[Measurement]:
     """The metrics of `atlasfuse evaluate`, for each structure."""
@@ -105,5 +107,10 @@ def compare(
             (truth, "the truth"),
         )
     )
-    tables = [Path(path) if path else None for path in (label_table, aliases, criteria)]
-    return Scoring(convention, tolerance, *tables).compare(found, true, Workers(threads))
+    table, names, limits = (Path(path) if path else None for path in (label_table, aliases, criteria))
+    scoring = Scoring(convention, tolerance, table, names, limits, _entries(structures), _entries(skip))
+    return scoring.compare(found, true, Workers(threads))
+
+
+def _entries(choice: str | Sequence[str | int]) -> Sequence[str | int]:
+    return [choice] if isinstance(choice, str | int) else choice

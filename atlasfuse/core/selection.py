@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from atlasfuse.core.layers import label_map, labels_in, present_labels, relabel
-from atlasfuse.core.naming import name_key
+from atlasfuse.core.naming import name_key, structure_key
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError, log
 
@@ -129,7 +129,7 @@ def _matches(entries: Sequence[str | int], structures: Mapping[int, Structure]) 
             label
             for label, each in structures.items()
             if word.lower() in ("all", str(label))
-            or name_key(word) == name_key(each.name)
+            or any(key(word) == key(each.name) for key in (name_key, structure_key))
             or fnmatch.fnmatchcase(_spaced(each.name), _spaced(word))
         }
 

@@ -14,6 +14,7 @@ import atlasfuse
         ("mask.nii", "one", {}),
         ("one", "mask.nii", {}),
         ("map.nii", "mask.nii", {}),
+        ("map.nii", "mask.nii", {"skip": "2"}),
         ("two", "map.nii", {"label_table": "names.csv", "aliases": "aliases.csv", "criteria": "limits.csv"}),
     ],
 )

@@ -82,6 +82,8 @@ def _command(recipe: Recipe, atlases: Path, found: Folds, register: bool, scorin
     words += ["--atlases", str(atlases) if found.leave_one_out else "SET", *recipe.arguments()]
     for flag, path in ("--label-table", scoring.label_table), ("--aliases", scoring.aliases):
         words += [flag, str(path)] if path else []
+    for flag, entries in ("--structures", scoring.structures), ("--skip", scoring.skip):
+        words += [word for entry in entries for word in (flag, str(entry))]
     return shlex.join([*words, "-o", "LABELS"])
 
 
@@ -107,7 +109,7 @@ class _Runner:
         if len(kept) == len(keys):
             return
         table, aliases = self.scoring.naming
-        inputs = replace(fold.inputs, table=table, aliases=aliases)
+        inputs = replace(fold.inputs, table=table, aliases=aliases, selection=self.scoring.selection)
         listed = Request(label_table=self.scoring.label_table, aliases=self.scoring.aliases).describe(inputs)
         job = Job(inputs, self.workers, self.alignment)
         with _noted(problems, fold.case):
@@ -123,8 +125,9 @@ class _Runner:
 
     def _key(self, fold: Fold, recipe: Recipe) -> str:
         others = replace(fold.inputs, atlases=[]).sources()
-        files = [*(source.files for source in others), self.scoring.files]
-        return self.digests.key(recipe, self.alignment, self.digests.of_atlases(fold.inputs.atlases), files)
+        files = [*(source.files for source in others), [self.scoring.label_table, self.scoring.aliases]]
+        atlases = self.digests.of_atlases(fold.inputs.atlases)
+        return self.digests.key(recipe, self.alignment, atlases, files, self.scoring.selection)
 
     def _kept(self, fold: Fold, method: str, key: str) -> Path | None:
         for path in self.paths(fold, method):
