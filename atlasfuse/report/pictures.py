@@ -27,6 +27,21 @@ class Contour(NamedTuple):
 def three_planes(image: Volume | None, grid: Grid, contours: Sequence[Contour]) -> Html:
     """The slices in which the structures are largest. `grid` is canonical, and `image` on its lattice."""
     contours = [contour for contour in contours if len(contour.runs)]
+    view, side_mm, masks, greys = cut_planes(image, grid, contours)
+    panels = []
+    for axis in masks:
+        layers = [
+            tag("path", d=_outline(m), stroke=c.color, stroke_width=c.width)
+            for c, m in zip(contours, masks[axis], strict=True)
+        ]
+        panels.append(_panel(axis, view, side_mm, greys.get(axis), layers))
+    return tag("div", *panels, class_="planes")
+
+
+def cut_planes(
+    image: Volume | None, grid: Grid, contours: Sequence[Contour]
+) -> tuple[Grid, float, dict[int, list[Array]], dict[int, Array]]:
+    """A cube around the contours, its side in mm, and for each axis a slice of the masks and the image."""
     whole = tuple(slice(0, size) for size in grid.shape)
     extent = union_box([runs_box(contour.runs) for contour in contours] or [whole])
     side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * _MARGIN_MM
@@ -38,14 +53,7 @@ def three_planes(image: Volume | None, grid: Grid, contours: Sequence[Contour]) 
             planes[axis] = (*view[:axis], slice(index, index + 1), *view[axis + 1 :])
     masks = {axis: [_facing(paint(c.runs, box), axis) for c in contours] for axis, box in planes.items()}
     greys = {} if image is None else _greys(image, grid, planes, masks)
-    panels = []
-    for axis in planes:
-        layers = [
-            tag("path", d=_outline(m), stroke=c.color, stroke_width=c.width)
-            for c, m in zip(contours, masks[axis], strict=True)
-        ]
-        panels.append(_panel(axis, grid.crop(view), side_mm, greys.get(axis), layers))
-    return tag("div", *panels, class_="planes")
+    return grid.crop(view), side_mm, masks, greys
 
 
 def _widened(side: slice, voxels: float) -> slice:
