@@ -27,6 +27,10 @@ pre{background:#f3f5f8;padding:10px;border-radius:6px;white-space:pre-wrap;font-
 .planes text{paint-order:stroke;stroke:#000;stroke-width:.9px}.planes image{image-rendering:pixelated}
 .planes path{fill:none;stroke-linecap:square;vector-effect:non-scaling-stroke}
 figure{margin:14px 0 0;break-inside:avoid}figcaption{margin-bottom:4px}
+.tiles{display:grid;grid-template-columns:repeat(auto-fill,minmax(300px,1fr));gap:0 12px;font-size:13px}
+.tiles figure{content-visibility:auto;contain-intrinsic-size:auto 160px}.tiles .flagged{background:#fff3e0}
+.tiles img{display:block;width:100%;aspect-ratio:3;border-radius:4px}.tiles ul{margin:0;padding-left:18px}
+.tiles figcaption{padding:2px 6px}.tiles :target{outline:3px solid #1f5fa8}
 .key{display:inline-block;margin-right:14px}
 .key i{display:inline-block;width:14px;height:10px;margin-right:5px;border-radius:2px}
 """
@@ -47,7 +51,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
         if value is not None:
             text = f"{value:.5g}" if isinstance(value, float) else escape(str(value))
             written += f' {attribute.rstrip("_").replace("_", "-")}="{text}"'
-    return Html(f"<{name}{written}>{join(*children)}</{name}>")
+    return Html(f"<{name}{written}>" + ("" if name == "img" else f"{join(*children)}</{name}>"))
 
 
 def section(title: str, *children: object, alert: bool = False) -> Html:

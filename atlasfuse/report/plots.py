@@ -26,8 +26,8 @@ def box_plot(title: str, groups: Sequence[tuple[str, Iterable[float]]]) -> Html:
     left, right = 14 + 6.4 * max(map(len, names), default=0), _WIDTH - 44.0
     bottom = _TOP + _ROW * len(groups)
 
-    def place(values: Iterable[float]) -> list[float]:
-        return [float(np.interp(value, (ticks[0], ticks[-1]), (left, right))) for value in values]
+    def place(values: Sequence[float] | Array) -> list[float]:
+        return np.interp(values, (ticks[0], ticks[-1]), (left, right)).tolist()
 
     parts = [tag("text", title, x=left, y=14, font_weight=600, font_size=13)]
     for tick, x in zip(ticks, place(ticks), strict=True):
@@ -97,6 +97,8 @@ def _box(places: Sequence[float]) -> list[Html]:
     reach = 1.5 * (high - low)
     usual = [x for x in places if low - reach <= x <= high + reach]
     dots = [x for x in places if len(places) <= _MOST_DOTS or not usual[0] <= x <= usual[-1]]
+    if len(dots) > _MOST_DOTS:  # those that would cover each other are drawn once
+        dots = list({round(x / 2): x for x in dots}.values())
     return [
         tag("line", x1=usual[0], x2=usual[-1], stroke=_INK),
         tag("rect", x=low, y=-6, width=high - low, height=12, fill=_FILL, stroke=_INK),

@@ -1,14 +1,12 @@
 import base64
 import io
 import math
-import os
 import re
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from browser import shown
 
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Volume
@@ -103,19 +101,6 @@ def test_a_fusion_report_leads_with_a_misfit_and_keeps_the_order_of_the_structur
 
 
 def test_a_browser_draws_the_contours_and_runs_nothing(tmp_path):
-    decoder, browser = pytest.importorskip("PIL.Image"), shutil.which("chromium")
-    if not browser:
-        pytest.skip("needs chromium on the PATH")
-    (tmp_path / "report.html").write_text(hostile_report())
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update", "--window-size=1100,1200"),
-        *(f"--user-data-dir={tmp_path / 'profile'}", f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"),
-        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-    ]
-    words = [browser, *flags, (tmp_path / "report.html").as_uri()]
-    page = subprocess.run(words, capture_output=True, text=True, check=True, timeout=120).stdout
+    page, pixels = shown(hostile_report(), tmp_path)
     assert "<title>Segmentation report</title>" in page and "<script" not in page
-    with decoder.open(tmp_path / "page.png") as picture:
-        pixels = np.asarray(picture.convert("RGB"), int)
     assert (pixels[..., 2] - pixels[..., 0] > 150).sum() > 3 * 4 * 100  # three blue squares
