@@ -1,10 +1,10 @@
-"""Segmentations in any form: a label map, Slicer's .seg.nrrd, a folder of masks or an RTSTRUCT."""
+"""Segmentations in any form: a label map, Slicer's .seg.nrrd, a folder of masks, RTSTRUCT or SEG."""
 
 import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from atlasfuse.core.layers import label_map, label_type
 from atlasfuse.core.naming import described, from_names, name_key, numbered
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source, Volume, union_box
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.formats import slicer
 from atlasfuse.io.formats.header import Header, make_grid
 from atlasfuse.io.labels import read_labels, read_mask
@@ -36,14 +36,10 @@ def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Se
     """Check the headers now. An RTSTRUCT is rasterised on `reference`, or else on the series beside it."""
     if path.is_dir() and (files := volume_files(path)):
         return _open_masks(path, files)
-    if path.is_dir() and not any(map(is_dicom, entries(path))):
-        raise AtlasfuseError(
-            f"{path} holds no masks and no RTSTRUCT. Give a label file, or a folder of either."
-        )
     if path.is_dir() or is_dicom(path):
-        from atlasfuse.io.dicom.rtstruct import open_rtstruct
+        from atlasfuse.io.dicom.labels import open_labels
 
-        return open_rtstruct(path, reference)
+        return open_labels(path, reference)
     header = open_header(path)
     if slicer.has_segments(header):
         return Source(str(path), header.grid, lambda: slicer.read(header), header.files)
@@ -60,11 +56,9 @@ def names_structures(path: Path, *, scans_first: bool) -> bool:
     if path.is_dir() and volume_files(path):
         return not any(map(is_dicom, entries(path)))
     if path.is_dir() or is_dicom(path):
-        from atlasfuse.io.dicom.series import is_scan, read_datasets
+        from atlasfuse.io.dicom.labels import holds_labels
 
-        datasets = read_datasets(path).values()
-        found = any(dataset.Modality == "RTSTRUCT" for dataset in datasets)
-        return found and not (scans_first and any(map(is_scan, datasets)))
+        return holds_labels(path, scans_first=scans_first)
     return extension(path).endswith(("nrrd", "nhdr")) and slicer.has_segments(open_header(path))
 
 
@@ -142,25 +136,62 @@ def check_overlap(path: Path, pair: tuple[int, int], structures: Mapping[int, St
         )
 
 
-def check_segmentation_output(path: Path, *, reference: Path | None = None) -> None:
-    """Refuse an output whose format is unknown, or impossible without a DICOM series as `reference`."""
-    if extension(path) == ".dcm":
-        from atlasfuse.io.dicom.rtstruct_writer import referenced_series
+def is_rtstruct_output(path: Path) -> bool:
+    return extension(path) == ".dcm" and not path.name.lower().endswith(".seg.dcm")
 
-        referenced_series(path, reference)
+
+def check_segmentation_output(
+    path: Path, *, reference: Path | None = None, add_to: Path | None = None
+) -> None:
+    """Refuse an output whose format is unknown, or impossible without a DICOM series as `reference`."""
+    if add_to and not is_rtstruct_output(path):
+        raise UsageError(
+            f"--add-to writes an RTSTRUCT, which {path} would not be. Give an output like x.dcm."
+        )
+    if extension(path) == ".dcm":
+        from atlasfuse.io.dicom.derived import referenced_series
+
+        series = referenced_series(path, reference)
+        if add_to:
+            from atlasfuse.io.dicom.rtstruct_writer import original_for
+
+            original_for(path, add_to, series)
+        elif not is_rtstruct_output(path):
+            from atlasfuse.io.dicom.seg import check_seg
+
+            check_seg(path, series)
     elif is_mask_folder(path):
         check_folder(path)
     elif extension(path) != ".seg.nrrd":
-        check_volume_output(path, ", .seg.nrrd, .dcm, or no extension for a folder of masks")
+        check_volume_output(path, ", .seg.nrrd, .dcm, .seg.dcm, or no extension for a folder of masks")
 
 
-def write_segmentation(path: Path, segmentation: Segmentation, *, reference: Path | None = None) -> None:
-    """Write atomically. In a single label map, the smaller of two overlapping structures wins."""
+def write_segmentation(
+    path: Path,
+    segmentation: Segmentation,
+    *,
+    reference: Path | None = None,
+    add_to: Path | None = None,
+    probability: Callable[[int], Volume | None] = lambda label: None,
+) -> None:
+    """Write atomically. In a single label map, the smaller of two overlapping structures wins.
+
+    An RTSTRUCT also holds the ROIs of `add_to`, and its outlines follow each label's `probability`.
+    """
     grid = segmentation.grid
     if extension(path) == ".dcm":
-        from atlasfuse.io.dicom.rtstruct_writer import write_rtstruct
+        from atlasfuse.io.dicom.derived import referenced_series
 
-        write_rtstruct(path, segmentation, reference)
+        series = referenced_series(path, reference)
+        grid.check_on(series.grid, "the segmentation", str(reference))
+        if is_rtstruct_output(path):
+            from atlasfuse.io.dicom.rtstruct_writer import write_rtstruct
+
+            write_rtstruct(path, segmentation, series, add_to, probability)
+        else:
+            from atlasfuse.io.dicom.seg import write_seg
+
+            write_seg(path, segmentation, series)
     elif extension(path) == ".seg.nrrd":
         write_chunks(path, slicer.encode(segmentation))
     elif is_mask_folder(path):

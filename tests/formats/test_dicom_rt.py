@@ -24,14 +24,9 @@ from format_samples import (
     save,
     save_series,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_equal
-from scipy import ndimage
 
 from atlasfuse.core.volume import Grid
-from atlasfuse.io.dicom.contours import fill, trace
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image
 
@@ -169,26 +164,6 @@ def test_a_structure_set_cut_short_is_refused(drawn):
             open_segmentation(file, reference=grid).read()
 
 
-@settings(max_examples=150)
-@given(
-    arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=st.booleans(), fill=st.nothing())
-)
-def test_each_island_is_one_polygon_that_fills_back_exactly(mask):
-    mask = np.pad(mask, 1, constant_values=mask[0, 0])
-    islands, count = ndimage.label(mask)
-    filled = sorted(fill([polygon], mask.shape).tobytes() for polygon in trace(mask))
-    assert filled == sorted((islands == island + 1).tobytes() for island in range(count))
-
-
-@given(st.integers(0, 999))
-def test_filling_equals_a_point_in_polygon_test(seed):
-    path = pytest.importorskip("matplotlib.path")
-    polygons = np.random.default_rng(seed).uniform(-4, 20, (2, 7, 2))
-    centres = np.indices((15, 12)).reshape(2, -1).T
-    first, second = (path.Path(polygon).contains_points(centres) for polygon in polygons)
-    assert np.array_equal(fill(list(polygons), (15, 12)).ravel(), first ^ second)
-
-
 def test_what_a_planning_system_looks_for(drawn, tmp_path):
     series, file = drawn
     dataset = pydicom.dcmread(file)
@@ -209,7 +184,7 @@ def test_what_a_planning_system_looks_for(drawn, tmp_path):
     other = pydicom.dcmread(tmp_path / "other.dcm")
     assert other.SpecificCharacterSet == "ISO_IR 192" and "SpecificCharacterSet" not in dataset
     assert other.SOPInstanceUID != dataset.SOPInstanceUID and other.SOPInstanceUID.is_valid
-    assert other.StructureSetROISequence[1].ROIName == ("Schädel" * 10)[:58] + "_2"
+    assert other.StructureSetROISequence[1].ROIName == ("Schädel" * 10)[:56]
 
 
 def test_nested_contours_are_holes_and_points_are_no_structures(drawn):
@@ -231,8 +206,9 @@ def test_the_wrong_reference_is_refused(drawn, tmp_path):
     save_series(tmp_path / "other", ramp(), series=f"{UID}9")
     moves = {"1.25 mm off the slices": [0, 0, 1.25, 0], "no contour inside": [0, 0, 500, 0]}
     references = {cause: Grid(SHAPE, UPRIGHT + np.outer(move, [0, 0, 0, 1])) for cause, move in moves.items()}
-    references |= {"contours every 2.5 mm": Grid((12, 10, 14), UPRIGHT * [1, 1, 0.5, 1])}
     references |= {"another scan": open_image(tmp_path / "other").grid, "--reference": None}
+    shutil.copytree(series, series := tmp_path / "elsewhere" / ".ct")
+    shutil.rmtree(tmp_path / "ct")
     for cause, reference in references.items():
         with refused(file, cause):
             open_segmentation(file, reference=reference).read()

@@ -1,92 +1,138 @@
-"""Between a slice's pixels and the polygons around them. Pixel centres lie at whole coordinates."""
+"""From a slice's polygons to its pixels. Pixel centres lie at whole coordinates."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from atlasfuse.core.volume import Array
 
-# The directions of travel around a pixel, in order. The pixel lies to the left of each.
-_HEADINGS = np.array([(1, 0), (0, 1), (-1, 0), (0, -1)])
-_STARTS = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])  # the corner that each of these edges leaves
+_ROUNDING = 0.01  # pixels by which a file's decimals may have moved a point off a pixel's centre
+_TOUCH = 1e-6
+# What `_cover` says of a pixel's centre. The path may also be counted as within.
+_WITHIN, _ON_PATH = 1, 2
 
 
-def fill(polygons: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    """The pixels whose centres lie inside an odd number of the (N, 2) polygons."""
+@dataclass(frozen=True, eq=False)
+class _Shape:
+    points: Array
+    cover: Array
+    area: float
+
+
+def fill(polygons: Sequence[Array], shape: tuple[int, ...], *, xor: bool = False) -> Array:
+    """The pixels whose centres lie in or on the (N, 2) polygons.
+
+    A polygon that lies wholly in another is a hole in it, and one in a hole is an island. Polygons that
+    cross, or are given twice, add up. With `xor`, a pixel must lie in an odd number of them.
+    """
+    polygons = [_unrounded(each) for each in polygons]
+    if xor or not _any_boxed_in(polygons):
+        # Without holes to find, only polygons whose boxes meet need to be filled one by one.
+        together = xor or not _any_boxes_meet(polygons)
+        groups = [polygons] if together else [[each] for each in polygons]
+        return np.logical_or.reduce([_cover(group, shape) != 0 for group in groups])
+    shapes = sorted(
+        (_Shape(each, _cover([each], shape), _area(each)) for each in polygons), key=lambda s: -s.area
+    )
+    depths: list[int] = []
+    regions = [each.cover != 0 for each in shapes]
+    for index, inner in enumerate(shapes):
+        around = [other for other in range(index) if _holds(shapes[other], inner)]
+        depths.append(max((depths[other] + 1 for other in around), default=0))
+        for other in around:
+            if depths[other] == depths[index] - 1:
+                regions[other] &= inner.cover != _WITHIN
+    return np.logical_or.reduce([own for own, depth in zip(regions, depths, strict=True) if depth % 2 == 0])
+
+
+def _unrounded(polygon: Array) -> Array:
+    """Back on the pixels' centres, if that is where it was drawn."""
+    whole = polygon.round()
+    near = np.abs(polygon - whole) <= _ROUNDING
+    return np.where(near, whole, polygon) if 2 * np.count_nonzero(near) >= near.size else polygon
+
+
+def _cover(polygons: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """For each pixel, whether it is within an odd number of the polygons, and whether on a path."""
     start = np.concatenate(polygons)
-    end = np.concatenate([np.roll(polygon, -1, axis=0) for polygon in polygons])
+    end = np.concatenate([part for polygon in polygons for part in (polygon[1:], polygon[:1])])
     # The two sides of a keyhole's channel must round alike, so every edge runs the same way.
     upward = (start[:, 1] < end[:, 1])[:, None]
     low, high = np.where(upward, start, end), np.where(upward, end, start)
     first, stop = (np.ceil(side[:, 1].clip(0, shape[1])).astype(np.intp) for side in (low, high))
+    edges, rows = _ranges(first, stop)
+    base, rise = low[edges], (high - low)[edges]
+    crossings = base[:, 0] + (rows - base[:, 1]) / rise[:, 1] * rise[:, 0]
+    # Along the rows laid end to end, each crossing switches between outside and within.
+    switches = np.sort(rows * shape[0] + np.ceil(crossings.clip(0, shape[0])).astype(np.intp))
+    lengths = np.diff(switches, prepend=0, append=shape[0] * shape[1])
+    cover = np.repeat((np.arange(lengths.size) % 2).astype(np.uint8), lengths).reshape(shape[::-1]).T
+
+    touching = np.abs(crossings - crossings.round()) < _TOUCH
+    level = (start[:, 1] == end[:, 1]) & (start[:, 1] % 1 == 0)
+    on_path = [np.column_stack([crossings[touching].round(), rows[touching]]), start[(start % 1 == 0).all(1)]]
+    if level.any():
+        ends = np.sort([start[level, 0], end[level, 0]], axis=0).clip(-1, shape[0])
+        lines, columns = _ranges(np.ceil(ends[0]).astype(np.intp), np.floor(ends[1]).astype(np.intp) + 1)
+        on_path.append(np.column_stack([columns, start[level, 1][lines]]))
+    pixels = np.concatenate(on_path)
+    cover[tuple(pixels[((pixels >= 0) & (pixels < shape)).all(1)].astype(np.intp).T)] = _ON_PATH
+    return cover
+
+
+def _ranges(first: Array, stop: Array) -> tuple[Array, Array]:
+    """All the numbers of several ranges, after the range that each comes from."""
     counts = stop - first
-    edges = np.repeat(np.arange(len(start)), counts)
-    rows = np.arange(edges.size) - (np.cumsum(counts) - counts - first)[edges]
-    low, rise = low[edges], (high - low)[edges]
-    crossings = low[:, 0] + (rows - low[:, 1]) / rise[:, 1] * rise[:, 0]
-    flips = np.zeros((shape[1], shape[0] + 1), np.uint8)
-    np.bitwise_xor.at(flips, (rows, np.ceil(crossings.clip(0, shape[0])).astype(np.intp)), 1)
-    return np.bitwise_xor.accumulate(flips, axis=1)[:, :-1].T.view(bool)
+    owners = np.repeat(np.arange(len(first)), counts)
+    return owners, np.arange(owners.size) - (np.cumsum(counts) - counts - first)[owners]
 
 
-def trace(mask: Array) -> list[Array]:
-    """One polygon along the pixels' edges for each island of a 2D mask.
-
-    A hole is joined to its island's outline by a channel of no width (DICOM's keyhole). So no polygon
-    overlaps another, and readers that unite a slice's polygons agree with those that take their XOR.
-    """
-    padded = np.pad(mask, 1)
-    pixels, headings, following = _edges(padded)
-    points = (pixels + _STARTS[headings] - 1.5).tolist()
-    places = _keys(pixels, headings, padded.shape)
-    successors = following.tolist()
-    for loop in _loops(successors):
-        # A loop's first edge lies furthest toward x = 0. If the mask goes on beyond it, this is a hole.
-        edge = min(loop, key=lambda e: (headings[e] % 2 == 0, points[e][0]))
-        if headings[edge] == 1:
-            x, y = pixels[edge]
-            shore = np.flatnonzero(~padded[:x, y])[-1] + 1
-            # The edge there runs the other way, so it is its end that lies level with the hole's start.
-            other = following[np.searchsorted(places, _keys(np.array([[shore, y]]), 3, padded.shape))[0]]
-            points += [points[edge], points[other]]
-            successors += [successors[edge], successors[other]]
-            successors[edge], successors[other] = len(points) - 1, len(points) - 2
-    corners = np.array(points)
-    return [_without_straights(corners[loop]) for loop in _loops(successors)]
+def _boxes(polygons: Sequence[Array]) -> tuple[Array, Array]:
+    return np.array([each.min(0) for each in polygons]), np.array([each.max(0) for each in polygons])
 
 
-def _keys(pixels: Array, headings: Array | int, shape: tuple[int, ...]) -> Array:
-    return (pixels[:, 0] * shape[1] + pixels[:, 1]) * 4 + headings
+def _any_boxed_in(polygons: Sequence[Array]) -> bool:
+    if len(polygons) == 1:
+        return False
+    low, high = _boxes(polygons)
+    return ((low[:, None] >= low) & (high[:, None] <= high)).all(2).sum() > len(polygons)
 
 
-def _edges(padded: Array) -> tuple[Array, Array, Array]:
-    """Each boundary edge's pixel and heading, in order of `_keys`, and the edge that follows it."""
-    outward = np.roll(_HEADINGS, 1, axis=0)
-    exposed = np.stack([padded & ~np.roll(padded, tuple(-side), (0, 1)) for side in outward], -1)
-    x, y, headings = np.unravel_index(np.flatnonzero(exposed), exposed.shape)
-    pixels = np.column_stack([x, y])
-    ahead = pixels + _HEADINGS[headings]
-    diagonal = ahead + outward[headings]
-    # Turn left round this pixel, go straight on, or turn right; pixels that touch by a corner stay apart.
-    turn = np.where(padded[tuple(ahead.T)], padded[tuple(diagonal.T)].astype(int), -1)
-    owners = np.choose(turn[:, None] + 1, [pixels, ahead, diagonal])
-    following = _keys(owners, (headings - turn) % 4, padded.shape)
-    return pixels, headings, np.searchsorted(_keys(pixels, headings, padded.shape), following)
+def _any_boxes_meet(polygons: Sequence[Array]) -> bool:
+    if len(polygons) == 1:
+        return False
+    low, high = _boxes(polygons)
+    return ((low[:, None] <= high) & (high[:, None] >= low)).all(2).sum() > len(polygons)
 
 
-def _loops(successors: list[int]) -> list[list[int]]:
-    loops, seen = [], bytearray(len(successors))
-    for edge in range(len(successors)):
-        loop = []
-        while not seen[edge]:
-            seen[edge] = True
-            loop.append(edge)
-            edge = successors[edge]
-        if loop:
-            loops.append(loop)
-    return loops
+def _area(polygon: Array) -> float:
+    (x, y), (next_x, next_y) = polygon.T, np.roll(polygon, -1, axis=0).T
+    return abs(float(x @ next_y - y @ next_x)) / 2
 
 
-def _without_straights(polygon: Array) -> Array:
-    leaving = np.sign(np.roll(polygon, -1, axis=0) - polygon)
-    return polygon[(leaving != np.roll(leaving, 1, axis=0)).any(1)]
+def _holds(outer: _Shape, inner: _Shape) -> bool:
+    """Does one polygon lie wholly in another, and is it no copy of it?"""
+    (low, own_low), (high, own_high) = _boxes([outer.points, inner.points])
+    if (own_low < low).any() or (own_high > high).any() or inner.area > 0.999 * outer.area:
+        return False
+    if (outer.cover[inner.cover != 0] == 0).any():
+        return False
+    # Polygons can cross between pixel centres. That takes a point with a pixel beside it that is outside.
+    corners = np.floor(inner.points).astype(np.intp)[:, None] + [(0, 0), (0, 1), (1, 0), (1, 1)]
+    x, y = np.moveaxis(corners.clip(0, np.subtract(outer.cover.shape, 1)), 2, 0)
+    return _contains(outer.points, inner.points[(outer.cover[x, y] != _WITHIN).any(1)])
+
+
+def _contains(polygon: Array, points: Array) -> bool:
+    """Do all the points lie in the polygon or on its path?"""
+    rise = np.roll(polygon, -1, axis=0) - polygon
+    for start in range(0, len(points), 256):
+        offsets = points[start : start + 256, None] - polygon
+        spanned = (offsets[..., 1] >= 0) != (offsets[..., 1] >= rise[:, 1])
+        beside = (offsets[..., 0] * rise[:, 1] - offsets[..., 1] * rise[:, 0]) * rise[:, 1] < 0
+        offsets = offsets[(spanned & beside).sum(1) % 2 == 0]
+        along = ((offsets * rise).sum(2) / np.maximum((rise**2).sum(1), _TOUCH)).clip(0, 1)
+        if (np.linalg.norm(offsets - along[..., None] * rise, axis=2).min(1) > _ROUNDING).any():
+            return False
+    return True

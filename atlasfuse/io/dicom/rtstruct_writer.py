@@ -1,8 +1,9 @@
 """Writing DICOM RT structure sets, unapproved and marked as automatic."""
 
-import hashlib
-import io
-import uuid
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,98 +12,117 @@ import numpy as np
 from atlasfuse import __version__
 from atlasfuse.core.layers import label_map
 from atlasfuse.core.naming import described
-from atlasfuse.core.structures import Segmentation
-from atlasfuse.core.volume import Array, Volume
+from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.volume import Array, Volume, grow_box
 from atlasfuse.errors import AtlasfuseError, log
-from atlasfuse.io.dicom.contours import trace
-from atlasfuse.io.dicom.series import Series, open_series, parsing, pydicom
+from atlasfuse.io.dicom import derived
+from atlasfuse.io.dicom.codes import code_elements
+from atlasfuse.io.dicom.elements import IMPLICIT, parsing
+from atlasfuse.io.dicom.files import File
+from atlasfuse.io.dicom.labels import find_labels
+from atlasfuse.io.dicom.library import pydicom, read_dataset
+from atlasfuse.io.dicom.outlines import outlines
+from atlasfuse.io.dicom.planes import Slicing
+from atlasfuse.io.dicom.rtstruct import REAL_GAPS
+from atlasfuse.io.dicom.series import check_drawn_on
+from atlasfuse.io.dicom.stacks import Series
+from atlasfuse.io.formats.header import LPS
 from atlasfuse.io.formats.slicer import default_color
-from atlasfuse.io.outputs import write_chunks
-from atlasfuse.io.paths import is_dicom
 
-MAX_NAME = 64  # characters
-# A planning system files the structures under the patient and study that these give.
-_FROM_SERIES = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyID"),
-    *("StudyDate", "StudyTime", "ReferringPhysicianName", "AccessionNumber"),
-    *("FrameOfReferenceUID", "PositionReferenceIndicator"),
-)
-_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription", "PatientIdentityRemoved", "DeidentificationMethod")
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+_ROI_LISTS = ("StructureSetROISequence", "ROIContourSequence", "RTROIObservationsSequence")
+# What a new structure set says of itself. Without a date, the same inputs give the same bytes.
+_OURS = {
+    **dict.fromkeys(("OperatorsName", "StructureSetDate", "StructureSetTime"), ""),
+    **dict.fromkeys(("Manufacturer", "StructureSetLabel"), "atlasfuse"),
+    **dict.fromkeys(("SeriesNumber", "InstanceNumber"), 1),
+    "SeriesDescription": derived.DESCRIPTION,
+    "SoftwareVersions": __version__,
+    "ApprovalStatus": "UNAPPROVED",
+}
+# What was true of the set that is added to, and is not of the new one.
+_THEIRS = (
+    *("ReviewDate", "ReviewTime", "ReviewerName", "InstanceCreationDate", "InstanceCreationTime"),
+    *("InstanceCreatorUID", "SeriesDate", "SeriesTime", "ManufacturerModelName", "DeviceSerialNumber"),
+    *("StationName", "StructureSetName", "DigitalSignaturesSequence", "MACParametersSequence"),
+)
 
 
-def referenced_series(path: Path, reference: Path | None) -> Series:
-    """The series that the structure set `path` is to be drawn on."""
-    if reference is None or not (reference.is_dir() or is_dicom(reference)):
-        raise AtlasfuseError(
-            f"{path} would be an RTSTRUCT, which must refer to a DICOM series. Give the series' folder as "
-            "the target (for convert, as --reference), or write .seg.nrrd or .nii.gz."
+def original_for(path: Path, add_to: Path, series: Series) -> File:
+    """The structure set that `path` is to hold too."""
+    original = find_labels(add_to)
+    if original.kind != "RTSTRUCT":
+        raise AtlasfuseError(f"{original.path} is a SEG, and --add-to takes an RTSTRUCT.")
+    if path.exists() and path.samefile(original.path):
+        raise AtlasfuseError(f"the output {path} is the structure set that is added to. Choose another name.")
+    check_drawn_on(original, series.grid.stack)
+    if original.patient != series.grid.stack.first.patient:
+        raise AtlasfuseError(f"{original.path} has another PatientID than {series.path}. Check --add-to.")
+    return original
+
+
+def write_rtstruct(
+    path: Path,
+    segmentation: Segmentation,
+    series: Series,
+    add_to: Path | None = None,
+    probability: Callable[[int], Volume | None] = lambda label: None,
+) -> None:
+    source = original_for(path, add_to, series).path if add_to else series.slices[0][0].path
+    with parsing(source):
+        header = read_dataset(source)
+        dataset = _continued(header) if add_to else _preamble(header, series)
+        numbers = [int(roi.ROINumber) for roi in dataset.StructureSetROISequence]
+        numbers += [int(item.ReferencedROINumber) for item in dataset.ROIContourSequence]
+        numbers += [int(item.get("ObservationNumber") or 0) for item in dataset.RTROIObservationsSequence]
+        taken = [str(roi.get("ROIName") or "") for roi in dataset.StructureSetROISequence]
+    labelled = described(segmentation)
+    own = list(labelled) if not numbers and max(labelled, default=0) < 1 << 30 else []
+    structures = [*labelled.values(), *(landmark.structure for landmark in segmentation.landmarks)]
+    if not structures and not numbers:
+        raise AtlasfuseError("there is no structure to write, and DICOM needs one. Write .nii.gz.")
+    first = max(numbers + own, default=0) + 1
+    own += range(first, first + len(structures) - len(own))
+    drawn = [_region(label_map(segmentation, [label]), probability(label), series) for label in labelled]
+    drawn += [(b"".join(_points(each.points, series)), False) for each in segmentation.landmarks]
+    names = derived.fitting_names([structure.name for structure in structures], taken)
+    for number, name, structure, (contours, gaps) in zip(own, names, structures, drawn, strict=True):
+        roi = _item(ROINumber=number, ROIName=name, ROIGenerationAlgorithm="AUTOMATIC")
+        roi.ReferencedFrameOfReferenceUID = series.grid.stack.first.frame
+        if gaps:
+            roi.ROIGenerationDescription = REAL_GAPS
+        outline = _item(
+            ReferencedROINumber=number, ROIDisplayColor=list(structure.color or default_color(number))
         )
-    series = open_series(reference)
-    if not series.grid.frame or not series.slices[0].dataset.get("StudyInstanceUID"):
-        raise AtlasfuseError(
-            f"{reference} lacks the frame of reference or study UID that an RTSTRUCT must refer to. "
-            "Export the series again, or write .seg.nrrd or .nii.gz."
-        )
-    return series
+        if contours:
+            tag = pydicom.tag.Tag("ContourSequence")
+            outline[tag] = pydicom.dataelem.RawDataElement(tag, "SQ", len(contours), contours, 0, True, True)
+        observation = _observation(number, structure, _kind(name, structure, dataset, bool(add_to)))
+        for keyword, item in zip(_ROI_LISTS, (roi, outline, observation), strict=True):
+            dataset[keyword].value.append(item)
+    with parsing(source):
+        # Implicit VR, because the explicit form cannot hold a contour of over 64 kB.
+        derived.save(path, dataset, IMPLICIT, header.get("SpecificCharacterSet"))
 
 
-def write_rtstruct(path: Path, segmentation: Segmentation, reference: Path | None) -> None:
-    series = referenced_series(path, reference)
-    segmentation.grid.check_on(series.grid, "the segmentation", str(reference))
-    with parsing(series.slices[0].path):
-        dataset = _preamble(series)
-    digest = hashlib.sha256(
-        "".join([__version__, *(s.dataset.SOPInstanceUID for s in series.slices)]).encode()
-    )
-    structures = described(segmentation)
-    names = [structure.name.replace("\\", "/") for structure in structures.values()]
-    for place, (label, structure) in enumerate(structures.items()):
-        number = label if max(structures) < 1 << 31 else place + 1
-        name, color = _roi_name(path, names, place), list(structure.color or default_color(label))
-        contours = _contours(label_map(segmentation, [label]), series)
-        digest.update(
-            repr((number, name, color, [each.get_item("ContourData").value for each in contours])).encode()
-        )
-        dataset.StructureSetROISequence.append(
-            _item(
-                ROINumber=number,
-                ReferencedFrameOfReferenceUID=series.grid.frame,
-                ROIName=name,
-                ROIGenerationAlgorithm="AUTOMATIC",
-            )
-        )
-        drawn = {"ContourSequence": contours} if contours else {}
-        dataset.ROIContourSequence.append(_item(ReferencedROINumber=number, ROIDisplayColor=color, **drawn))
-        dataset.RTROIObservationsSequence.append(
-            _item(
-                ObservationNumber=number,
-                ReferencedROINumber=number,
-                RTROIInterpretedType="",
-                ROIInterpreter="",
-            )
-        )
-    dataset.SOPInstanceUID, dataset.SeriesInstanceUID = (
-        f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, role + digest.hexdigest()).int}"
-        for role in ("instance", "series")
-    )
-    if not all(str(text).isascii() for text in (*names, *map(dataset.get, _FROM_SERIES + _IF_PRESENT))):
-        dataset.SpecificCharacterSet = "ISO_IR 192"  # only when needed, for older systems refuse UTF-8
-    # Implicit VR, because the explicit form cannot hold a contour of over 64 kB.
-    dataset.file_meta = pydicom.dataset.FileMetaDataset()
-    dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
-    content = io.BytesIO()
-    dataset.save_as(content, enforce_file_format=True)
-    write_chunks(path, [content.getvalue()])
+def _kind(name: str, structure: Structure, dataset: Any, added: bool) -> str:
+    kinds = [item.get("RTROIInterpretedType") for item in dataset.RTROIObservationsSequence]
+    if added and structure.kind == "EXTERNAL" and "EXTERNAL" in kinds:
+        log.warning(f"'{name}' is written without a type, because a set can have only one EXTERNAL.")
+        return ""
+    return structure.kind if re.fullmatch(r"[A-Z0-9_ ]{1,16}", structure.kind) else ""
 
 
-def _roi_name(path: Path, names: list[str], place: int) -> str:
-    """Planning systems refuse names that are too long or that repeat."""
-    name = names[place]
-    if len(name) > MAX_NAME or name in names[:place]:
-        name = f"{name[: MAX_NAME - 6]}_{place + 1}"
-        log.warning(f"{path}: '{names[place]}' is too long or used twice, and is written as '{name}'.")
-    return name
+def _observation(number: int, structure: Structure, kind: str) -> Any:
+    item = _item(ObservationNumber=number, ReferencedROINumber=number, RTROIInterpretedType=kind)
+    item.ROIInterpreter = ""
+    if structure.category:
+        item.SegmentedPropertyCategoryCodeSequence = [_item(**code_elements(structure.category))]
+    if structure.code:
+        item.RTROIIdentificationCodeSequence = [code := _item(**code_elements(structure.code))]
+        if structure.modifier:
+            code.SegmentedPropertyTypeModifierCodeSequence = [_item(**code_elements(structure.modifier))]
+    return item
 
 
 def _item(**elements: Any) -> Any:
@@ -113,23 +133,26 @@ def _item(**elements: Any) -> Any:
     return item
 
 
-def _image(series: Series, index: int) -> Any:
-    each = series.slices[index]
-    frame = (
-        {"ReferencedFrameNumber": each.frame + 1}
-        if "PerFrameFunctionalGroupsSequence" in each.dataset
-        else {}
-    )
-    return _item(
-        ReferencedSOPClassUID=each.dataset.SOPClassUID,
-        ReferencedSOPInstanceUID=each.dataset.SOPInstanceUID,
-        **frame,
-    )
+def _continued(dataset: Any) -> Any:
+    """A new, unapproved set with all that this one holds, and which names it as its predecessor."""
+    derived.texts_in(dataset)  # decodes the text, while its character set is still the one in force
+    before = _item(ReferencedSOPClassUID=dataset.SOPClassUID, ReferencedSOPInstanceUID=dataset.SOPInstanceUID)
+    for keyword in _THEIRS:
+        dataset.pop(keyword, None)
+    dataset.update({**_OURS, "PredecessorStructureSetSequence": [before]})
+    for keyword in _ROI_LISTS:
+        dataset.setdefault(keyword, [])
+    return dataset
 
 
-def _preamble(series: Series) -> Any:
-    scan = series.slices[0].dataset
-    images = [_image(series, index) for index in range(len(series.slices))]
+def _image(series: Series, index: int) -> dict[str, str]:
+    file, each = series.slices[index]
+    frame = {"ReferencedFrameNumber": str(each.frame + 1)} if file.multiframe else {}
+    return {"ReferencedSOPClassUID": file.sop_class, "ReferencedSOPInstanceUID": file.uid, **frame}
+
+
+def _preamble(scan: Any, series: Series) -> Any:
+    images = [_item(**_image(series, index)) for index in range(len(series.slices))]
     study = _item(
         ReferencedSOPClassUID=_STUDY_CLASS,
         ReferencedSOPInstanceUID=scan.StudyInstanceUID,
@@ -139,48 +162,59 @@ def _preamble(series: Series) -> Any:
     )
     return _item(
         SOPClassUID=pydicom.uid.RTStructureSetStorage,
-        **{keyword: str(scan.get(keyword) or "") for keyword in _FROM_SERIES},
-        **{keyword: scan.get(keyword) for keyword in _IF_PRESENT if keyword in scan},
         Modality="RTSTRUCT",
-        SeriesNumber=1,
-        InstanceNumber=1,
-        SeriesDescription="atlasfuse: automatic, not reviewed",
-        OperatorsName="",
-        Manufacturer="atlasfuse",
-        SoftwareVersions=__version__,
-        StructureSetLabel="atlasfuse",
-        StructureSetDate="",  # the same inputs give the same bytes
-        StructureSetTime="",
-        ApprovalStatus="UNAPPROVED",
+        **derived.patient_and_study(scan),
+        **_OURS,
         ReferencedFrameOfReferenceSequence=[
-            _item(FrameOfReferenceUID=series.grid.frame, RTReferencedStudySequence=[study])
+            _item(FrameOfReferenceUID=scan.FrameOfReferenceUID, RTReferencedStudySequence=[study])
         ],
-        StructureSetROISequence=[],
-        ROIContourSequence=[],
-        RTROIObservationsSequence=[],
+        **{keyword: [] for keyword in _ROI_LISTS},
     )
 
 
-def _contours(mask: Volume, series: Series) -> list[Any]:
+def _region(mask: Volume, probability: Volume | None, series: Series) -> tuple[bytes, bool]:
+    """A structure's contours, and whether it has gaps that a reader might take for skipped slices."""
     overlap = mask.trimmed().overlap(series.grid)
-    if overlap is None:
-        return []
-    (columns, rows, slices), array = overlap
-    contours = []
-    for index in range(slices.start, slices.stop):
-        each = series.slices[index]
-        for polygon in trace(array[..., index - slices.start] != 0):
-            points = each.position + (polygon + np.array([columns.start, rows.start])) @ each.steps
-            contours.append(_contour(points, _image(series, index)))
-    return contours
+    if overlap is None or not overlap[1].any():
+        return b"", False
+    window = grow_box(overlap[0], (1, 1, 0), series.grid.shape)
+    indices, inside = derived.on_slices(mask, series, window)
+    chances = None if probability is None else derived.on_slices(probability, series, window)[1]
+    contours, used = [], []
+    for index, polygons in zip(indices, outlines(inside != 0, chances), strict=True):
+        each = series.slices[index][1]
+        for polygon in polygons:
+            points = each.position + (polygon + np.array([window[0].start, window[1].start])) @ each.steps
+            contours.append(_contour(points, "CLOSED_PLANAR", series, index))
+        used += [index] * bool(polygons)
+    gaps = Slicing.of(series.grid, 2).skipped(series.grid.planes[used]).any()
+    return b"".join(contours), bool(gaps)
 
 
-def _contour(points: Array, image: Any) -> Any:
-    item = _item(
-        ContourImageSequence=[image], ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
+def _points(points: Array, series: Series) -> Iterator[bytes]:
+    heights = np.linalg.solve(series.grid.affine, np.column_stack([points, np.ones(len(points))]).T)[2]
+    for point, height in zip(points @ LPS[:3, :3], heights, strict=True):
+        yield _contour(point[None], "POINT", series, int(np.abs(series.grid.planes - height).argmin()))
+
+
+def _contour(points: Array, kind: str, series: Series, index: int) -> bytes:
+    """Encoded here: pydicom would take longer over thousands of these items than all the rest takes."""
+    decimals = 3 + math.ceil(-math.log10(min(*series.grid.spacing, 1)))
+    values = (points.round(decimals) + 0.0).ravel().tolist()
+    return _encoded(
+        ContourImageSequence=_encoded(**_image(series, index)),
+        ContourGeometricType=kind,
+        NumberOfContourPoints=str(len(points)),
+        ContourData=("%.10g\\" * len(values))[:-1] % tuple(values),
     )
-    text = "\\".join(f"{value:.10g}" for value in (points.round(5) + 0.0).ravel().tolist()).encode()
-    text += b" " * (len(text) % 2)
-    tag = pydicom.tag.Tag("ContourData")
-    item[tag] = pydicom.dataelem.RawDataElement(tag, "DS", len(text), text, 0, True, True)
-    return item
+
+
+def _encoded(**elements: str | bytes) -> bytes:
+    """An item in implicit VR. The elements come in the order of their tags."""
+    body = b""
+    for keyword, value in elements.items():
+        content = value if isinstance(value, bytes) else value.encode("latin-1")
+        content += (b"\0" if keyword.endswith("UID") else b" ") * (len(content) % 2)
+        tag = pydicom.datadict.keyword_dict[keyword]
+        body += struct.pack("<HHI", tag >> 16, tag & 0xFFFF, len(content)) + content
+    return struct.pack("<HHI", 0xFFFE, 0xE000, len(body)) + body
