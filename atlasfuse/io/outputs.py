@@ -1,32 +1,72 @@
 """Outputs: checked before any work, and put in place whole or not at all."""
 
 import ctypes
+import hashlib
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension
 
 CONTENTS = ".atlasfuse-contents.json"  # what we put in a folder, and so may delete when we replace it
 _LITTER = (".ds_store", "._", "thumbs.db", "desktop.ini", ".partial-")
+_KINDS = {"an atlas set": "^labels/", "probabilities": r"(^|/)label_0\.", "masks": "."}  # by their files
 _TEXT_EXTENSIONS = (".csv", ".json", ".html")
 
 
 def provenance_path(path: Path) -> Path:
-    """x.atlasfuse.json, beside x.nii.gz or the folder x."""
+    """x.atlasfuse.json, beside x.nii.gz or the folder x; x.nrrd.atlasfuse.json if x.nii.gz has that one."""
     path = Path(os.path.abspath(path)) if path.name in ("", "..") else path
-    return path.with_name(path.name[: len(path.name) - len(extension(path))] + ".atlasfuse.json")
+    name = path.name.removesuffix(ending(path))
+    usual = path.with_name(f"{name}.atlasfuse.json")
+    own = path.with_name(f"{path.name}{'' if ending(path) else '.folder'}.atlasfuse.json")
+    if os.path.exists(own):
+        return own
+    record = read_json(usual)
+    if "output" in record:
+        owner = path.with_name(name + record["output"]["ending"])
+        return own if owner != path and owner.exists() else usual
+    return own if record and not path.exists() and namesakes(path) else usual  # 0.1.0 did not say whose
 
 
-def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], *, folders: Iterable[Path] = ()) -> None:
+def ending(path: Path) -> str:
+    """The extension as it is spelt."""
+    return path.name[len(path.name) - len(extension(path)) :]
+
+
+def namesakes(path: Path) -> list[Path]:
+    """What lies beside x.nii.gz under the same name: x.nrrd, x.dcm, the folder x."""
+    name = path.name.removesuffix(ending(path))
+    others = (path.parent / (name + end) for end in (*VOLUME_EXTENSIONS, ".dcm", ""))
+    return [other for other in others if other != path and (other.is_file() or (other / CONTENTS).exists())]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A record of ours. Empty if it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def check_outputs(
+    outputs: Iterable[Path], inputs: Iterable[Path], *, folders: Iterable[Path] = (), force: bool = False
+) -> None:
     """Refuse outputs that cannot be written, that clash, or that would replace or join an input.
 
     `inputs` are files, or folders that are read whole (masks, DICOM). `folders` are further outputs, which
-    `atomic_folder` will replace whole.
+    `atomic_folder` will replace whole. With `force`, what they hold is for `ownership` to judge.
     """
     folders = list(folders)
     paths = [*(path for path in outputs if path not in folders), *folders]
@@ -60,11 +100,37 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], *, folders: I
                         f"the output folder {path} is replaced whole, and {other} lies in it. Part them."
                     )
     for folder in folders:
-        check_folder(folder)
+        check_folder(folder, strangers(folder) if force else ())
 
 
-def check_folder(path: Path) -> None:
-    """Refuse to replace anything but an empty folder, or one that holds only what we wrote."""
+def check_outside(outputs: Iterable[Path], folders: Iterable[Path]) -> None:
+    """Refuse volumes and folders of masks in a folder whose every entry is read as an input."""
+    read = {_real(folder): folder for folder in folders}
+    for path in outputs:
+        if inside := next((read[up] for up in _real(path.parent / "x").parents if up in read), None):
+            raise AtlasfuseError(
+                f"the output {path} lies in {inside}, and would be taken for an input by the next run. "
+                "Write it elsewhere."
+            )
+
+
+def check_kind(folder: Path, kind: str) -> None:
+    """Refuse to replace a folder of ours by one of another kind, such as an atlas set by probabilities."""
+    names = "\n".join(read_json(folder / CONTENTS).get("files", ()))
+    held = next((held for held, sign in _KINDS.items() if re.search(sign, names, re.MULTILINE)), kind)
+    if held != kind:
+        raise AtlasfuseError(f"{folder} holds {held}, which {kind} would replace. Name another folder.")
+
+
+def strangers(folder: Path) -> list[str]:
+    """The files in a folder that we did not put there."""
+    ours = {CONTENTS, *read_json(folder / CONTENTS).get("files", ())}
+    found = (name for name in _contents(folder) if name not in ours)
+    return [name for name in found if not Path(name).name.lower().startswith(_LITTER)]
+
+
+def check_folder(path: Path, given_up: Collection[str] = ()) -> None:
+    """Refuse to replace a folder that holds anything but what we wrote, and the files that are given up."""
     if not path.exists():
         return
     if not path.is_dir():
@@ -73,15 +139,12 @@ def check_folder(path: Path) -> None:
         raise AtlasfuseError(
             f"the output folder {path} is replaced whole, but you are in it. Name a new one."
         )
-    try:
-        ours = set(json.loads((path / CONTENTS).read_bytes())["files"])
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        ours = set()
-    for name in _contents(path):
-        if name not in ours and name != CONTENTS and not Path(name).name.lower().startswith(_LITTER):
+    for name in strangers(path):
+        if name not in given_up:
+            force = "; --force replaces labels" * bool(extension(Path(name)))
             raise AtlasfuseError(
                 f"the output folder {path} would be replaced whole, but it holds {name}, which atlasfuse "
-                "did not write. Name a new or empty folder, or move that file."
+                f"did not write. Name a new or empty folder, or move that file{force}."
             )
 
 
@@ -98,18 +161,19 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, given_up: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty temporary folder, which takes the place of `path` if the block succeeds."""
-    check_folder(path)
+    check_folder(path, given_up)
     with _beside(path) as (temporary, real):
         temporary.mkdir()
         if real.exists():
             shutil.copymode(real, temporary)
         yield temporary
-        write_text(
-            temporary / CONTENTS, json.dumps({"format_version": 1, "files": _contents(temporary)}) + "\n"
-        )
-        check_folder(path)
+        if not (temporary / CONTENTS).exists():
+            digests = {name: file_digest(temporary / name) for name in _contents(temporary)}
+            contents = {"format_version": 1, "files": list(digests), "sha256": digests}
+            write_text(temporary / CONTENTS, json.dumps(contents) + "\n")
+        check_folder(path, given_up)
         if real.exists():
             _exchange(temporary, real)
         else:

@@ -1,5 +1,6 @@
 """The resume key, by which `batch` and `crossval` know that a stored result is still the right one."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.structures import Atlas
-from atlasfuse.io.store import file_digest, fingerprint
+from atlasfuse.io.outputs import file_digest
+from atlasfuse.io.store import fingerprint
 from atlasfuse.register.settings import Alignment
 
 
@@ -40,6 +42,10 @@ class Digests:
                 for a in atlases
             ]
         )
+
+    def of_files(self, files: Iterable[Path | None]) -> str:
+        """Of their contents alone, and so the same in every release."""
+        return hashlib.sha256(repr([each and each[1] for each in self._of(files)]).encode()).hexdigest()
 
     def _of(self, files: Iterable[Path | None]) -> list[tuple[str, str] | None]:
         """A name counts too, for a mask's is that of its structure."""

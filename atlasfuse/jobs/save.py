@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +12,19 @@ from typing import Any
 from atlasfuse import __version__
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.errors import UsageError
-from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
+from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.io.outputs import (
+    atomic_folder,
+    check_folder,
+    check_kind,
+    check_outputs,
+    check_outside,
+    provenance_path,
+    read_json,
+    write_text,
+)
+from atlasfuse.io.ownership import check_not_labels, check_replaceable, owned
+from atlasfuse.io.paths import stem
 from atlasfuse.io.segmentations import (
     check_segmentation_output,
     is_mask_folder,
@@ -44,20 +56,65 @@ class OutputPaths:
         paths = {"uncertainty": self.save_uncertainty, "contours": self.save_contours}
         return {name: path for name, path in paths.items() if path}
 
+    def extras(self) -> list[Path]:
+        return [*self.maps.values(), *filter(None, (self.save_probabilities, self.report))]
+
     def files(self) -> list[Path]:
-        others = [path for path in (self.save_probabilities, self.report) if path]
-        return [self.output, provenance_path(self.output), *self.maps.values(), *others]
+        return [self.output, provenance_path(self.output), *self.extras()]
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if self.save_contours and recipe.refine not in ("gp", "spectral"):
+            raise UsageError("--save-contours needs a refinement that finds contours: gp or spectral.")
 
     def check(self, request: Request, inputs: Inputs, recipe: Recipe) -> None:
         """Refuse, before any work, what could not be written."""
-        if self.save_contours and recipe.refine not in ("gp", "spectral"):
-            raise UsageError("--save-contours needs a refinement that finds contours: gp or spectral.")
-        check_segmentation_output(self.output, reference=request.scan)
+        self.check_recipe(recipe)
+        if not is_mask_folder(self.output):
+            check_segmentation_output(self.output, reference=request.scan)
         for path in self.maps.values():
             check_volume_output(path)
-        folders = [self.save_probabilities] if self.save_probabilities else []
-        folders += [self.output] if is_mask_folder(self.output) else []
-        check_outputs(self.files(), request.files(inputs), folders=folders)
+        folders = {self.save_probabilities: "probabilities"} if self.save_probabilities else {}
+        folders |= {self.output: "masks"} if is_mask_folder(self.output) else {}
+        check_outputs(self.files(), request.files(inputs), folders=folders, force=self.force)
+        check_outside([self.output, *self.maps.values(), *folders], listed_folders(request, inputs))
+        for folder, kind in folders.items():
+            check_kind(folder, kind)
+        if self.save_probabilities:
+            check_folder(self.save_probabilities)
+        for path in filter(None, (*self.maps.values(), self.report)):
+            check_not_labels(path, self.force)
+        self.check_labels(request.scan)
+
+    def check_labels(self, scan: Path | None) -> None:
+        """Refuse to replace somebody's work, or the result of another scan of the same name."""
+        check_replaceable(self.output, self.force, scan)
+        if self.force or not scan or stem(self.output) != stem(scan) or not self.output.exists():
+            return
+        recorded = read_json(provenance_path(self.output)).get("inputs", {}).get("target", [])
+        for other in map(Path, recorded[:1]):
+            if stem(other) == stem(scan) and other.exists() and not _same_scan(other, scan):
+                raise AtlasfuseError(
+                    f"{self.output} holds the labels of {other}, which those of {scan} would replace. "
+                    "Give each scan's output a name of its own, or give --force."
+                )
+
+
+def _same_scan(first: Path, second: Path) -> bool:
+    if first.is_dir() and second.is_dir():
+        return all(map(filecmp.cmp, *(open_image(path).files[-1:] for path in (first, second))))
+    return filecmp.cmp(first, second, shallow=False)
+
+
+def listed_folders(request: Request, inputs: Inputs) -> set[Path]:
+    """The folders of an atlas set in which a new file would be one more atlas."""
+    root = request.atlases
+    if not root or not root.is_dir():
+        return set()
+    sources = [source for atlas in inputs.atlases for source in (atlas.labels, *atlas.images, atlas.coverage)]
+    places = [Path(source.name) for source in sources if source]
+    return {place.parent for place in places if root in (place.parent, place.parent.parent)} - (
+        set() if stem(root).lower().startswith("labels") else {root}
+    )
 
 
 def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] = ()) -> dict[str, Any]:
@@ -83,6 +140,7 @@ def save(
     result: Result, provenance: Mapping[str, Any], target: Path | None, outputs: OutputPaths, workers: Workers
 ) -> None:
     """Write every output. The labels come last, so that Make finds them only when all is complete."""
+    outputs.check_labels(target)  # again: the tasks of an array all start before any has written
     if outputs.save_probabilities:
         extension = ".nrrd" if outputs.output.suffix.lower() == ".nrrd" else ".nii.gz"
         _save_probabilities(result, outputs.save_probabilities, extension, workers)
@@ -96,9 +154,8 @@ def save(
     segmentation = result.segmentation
     if outputs.flatten:
         segmentation = replace(segmentation, layers=(result.labels,))
-    with atomic(provenance_path(outputs.output)) as record:  # if the labels fail, the old record stays
-        record.write_text(provenance_text(provenance), "utf-8", "backslashreplace")
-        write_segmentation(outputs.output, segmentation, reference=target)
+    with owned(outputs.output, outputs.force, provenance, target) as temporary:
+        write_segmentation(temporary, segmentation, reference=target)
 
 
 def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:

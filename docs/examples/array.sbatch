@@ -9,5 +9,8 @@ set -euo pipefail
 list=$1 atlases=$2 out=$3
 
 scan=$(sed -n "${SLURM_ARRAY_TASK_ID}p" "$list")
+name=$(basename "$scan")
+# Where names repeat, as in p1/ct.nii.gz and p2/ct.nii.gz, the outputs keep their scans' folders.
+if [[ $(sed 's|/*$||; s|.*/||' "$list" | grep -cxF -- "$name") -gt 1 ]]; then name=${scan//..\//}; fi
 # atlasfuse takes its thread count from --cpus-per-task.
-atlasfuse segment --target "$scan" --atlases "$atlases" --work "$out/work" -o "$out/$(basename "$scan")"
+atlasfuse segment --target "$scan" --atlases "$atlases" --work "$out/work" -o "$out/$name"

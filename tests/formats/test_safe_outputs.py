@@ -35,6 +35,10 @@ def content(path):
     return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
 
 
+def litter(output):
+    return set(os.listdir(output.parent)) - {output.name, f".{output.name}.atlasfuse"}
+
+
 def fill_folder(path, *names):
     with atomic_folder(path) as folder:
         for name in names:
@@ -56,7 +60,7 @@ def test_a_signal_at_any_step_leaves_the_old_or_the_new(tmp_path, name, number):
         seen.add(versions.index(content(output)))
         if done.returncode == 0:
             break
-        assert number == signal.SIGKILL or os.listdir(output.parent) == [name]
+        assert number == signal.SIGKILL or litter(output) == set()
     assert seen == {0, 1} and entries(output.parent) == [output]
 
 
@@ -75,7 +79,7 @@ def test_a_full_disk_leaves_the_old_output(tmp_path, atlasfuse, name):
     assert (
         str(output) in done.stderr and "could not be written" in done.stderr and "partial" not in done.stderr
     )
-    assert content(output) == before and os.listdir(output.parent) == [name]
+    assert content(output) == before and litter(output) == set()
 
 
 @pytest.mark.parametrize("swap", [True, False])
