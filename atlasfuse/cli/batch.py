@@ -8,6 +8,7 @@ from atlasfuse.cli.options import (
     atlas_options,
     constraint_options,
     flatten_option,
+    force_option,
     naming_options,
     recipe_options,
     selection_options,
@@ -63,6 +64,7 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
     )
 )
 @flatten_option
+@force_option
 @registration_options
 @click.option("--executor", type=click.Choice(["local", "slurm"], False), default="local", show_default=True)
 @click.option("--jobs", type=click.IntRange(1), metavar="N", help="The most targets to work on at once.")
@@ -107,4 +109,4 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
         click.echo(job.preview(cases), nl=False)
         job.raise_failures(cases)
     else:
-        job.run_batch(cases, request.summary, runner, workers)
+        job.run_batch(request, cases, runner, workers)

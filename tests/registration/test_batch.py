@@ -11,8 +11,8 @@ from registration_cases import AWKWARD, dice, rows, statuses, wait_for, write_se
 
 from atlasfuse.core.volume import Volume
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.jobs.batch.plan import BatchCase
-from atlasfuse.jobs.batch.run import write_summary
+from atlasfuse.jobs.batch.records import Record
+from atlasfuse.jobs.batch.results import Outcome, write_summary
 
 
 @pytest.fixture
@@ -83,8 +83,10 @@ def start(cohort):
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_batch_loses_no_finished_patient(cohort, atlasfuse, ending):
+    for number in range(20):
+        shutil.copy(cohort / "targets/images/q.nii.gz", cohort / f"targets/images/q{number}.nii.gz")
     with start(cohort) as process:
-        wait_for((cohort / "out/.atlasfuse-batch/cases/p.json").exists)
+        wait_for(lambda: "files" in Record(cohort / "out", "p").read())
         os.killpg(process.pid, ending)
         assert "Traceback" not in process.communicate()[1] and process.returncode
     finished = stamps(cohort)
@@ -167,16 +169,20 @@ def test_slurm_is_never_silently_local(cohort, atlasfuse):
 
 def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
     def done(name, fits, *estimates):
-        structures = [{"label": 1, "name": "=1+1", "estimated_dice": e, "review": e < 0.7} for e in estimates]
-        return BatchCase(name, provenance={"fits": fits, "structures": structures, "warnings": []})
+        row = {"label": 1, "name": "=1+1", "reasons": ["It is small.", "It is dark."]}
+        structures = [row | {"estimated_dice": e, "review": e < 0.7} for e in estimates]
+        return Outcome(name, "done", provenance={"fits": fits}, structures=structures)
 
     cases = [
         done("a", True, 0.9, 0.5),
         done("b", True, 0.8),
         done("c", False, 0.85),
-        BatchCase("d", error="no"),
+        Outcome("d", "failed", "no"),
     ]
     write_summary(cases, tmp_path / "summary.csv")
     table = rows(tmp_path / "summary.csv")
     assert [row["case"] for row in table] == ["d", "c", "a", "b", "a"]
-    assert table[1]["name"] == "'=1+1"
+    assert table[1]["name"] == "'=1+1" and list(table[1].items())[-1] == (
+        "reasons",
+        "It is small. It is dark.",
+    )

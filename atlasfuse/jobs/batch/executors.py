@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import queue
 import signal
@@ -19,7 +20,7 @@ from atlasfuse.jobs.batch.task import Task
 from atlasfuse.pipeline.memory import likely_memory
 from atlasfuse.runtime.limits import available_memory
 
-# Each task as it ends, with what to say if it has left no record.
+# Each task as it ends, with what to say if it is not done and its record has no error.
 Endings = Generator[tuple[Task, str], None, None]
 
 
@@ -30,7 +31,7 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class Local:
-    """A new process for each task, so that none can bring down another or leave it less memory."""
+    """Worker processes take one task after another. One that dies takes only its own task with it."""
 
     threads: int
     jobs: int | None = None
@@ -38,21 +39,23 @@ class Local:
     def run(self, tasks: Sequence[Task]) -> Endings:
         jobs = min(self.jobs or min(self.threads, _affordable(tasks)), len(tasks))
         waiting = list(reversed(tasks))
-        running: dict[str, subprocess.Popen[bytes]] = {}
-        ended: queue.SimpleQueue[tuple[Task, str]] = queue.SimpleQueue()
+        workers: list[_Worker] = []
+        ended: queue.SimpleQueue[tuple[_Worker, Task, str]] = queue.SimpleQueue()
         try:
-            while waiting or running:
-                while waiting and len(running) < jobs:
-                    task = waiting.pop()
-                    running[task.name] = _start(task, max(1, self.threads // jobs), ended)
-                task, cause = ended.get()
-                _end(running.pop(task.name))
+            while waiting or workers:
+                while waiting and len(workers) < jobs:
+                    workers.append(_Worker(max(1, self.threads // jobs), ended))
+                    workers[-1].start(waiting.pop())
+                worker, task, cause = ended.get()
+                if waiting and worker.process.returncode is None:
+                    worker.start(waiting.pop())
+                else:
+                    worker.stop()
+                    workers.remove(worker)
                 yield task, cause
         finally:
-            for process in running.values():
-                process.terminate()
-            for process in running.values():
-                _end(process)
+            for worker in workers:
+                worker.stop()
 
 
 def _affordable(tasks: Sequence[Task]) -> int:
@@ -63,29 +66,65 @@ def _affordable(tasks: Sequence[Task]) -> int:
     return 1
 
 
-def _start(task: Task, threads: int, ended: queue.SimpleQueue[tuple[Task, str]]) -> subprocess.Popen[bytes]:
-    messages = tempfile.TemporaryFile()  # noqa: SIM115
-    command = [sys.executable, "-P", "-c", f"from {Task.__module__} import serve; serve()"]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=messages, stderr=messages)
+class _Worker:
+    def __init__(self, threads: int, ended: queue.SimpleQueue[tuple[_Worker, Task, str]]) -> None:
+        self.threads, self.ended = threads, ended
+        self.messages = tempfile.TemporaryFile()  # noqa: SIM115
+        # Set here, for a cluster may pass on no variables. The sums of BLAS depend on its thread count.
+        pins = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.messages,
+            env=os.environ | pins | {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(threads)},
+        )
 
-    def watch() -> None:
-        with messages:
-            status = process.wait()
-            messages.seek(0)
-            last = b"".join(messages.readlines()[-1:]).decode(errors="replace").strip()
-        if status == -signal.SIGKILL:
-            ended.put((task, "its process was killed. If memory ran out, allow more or use fewer --jobs."))
-        else:
-            ended.put((task, f"its process ended with status {status}. {last}".strip()))
+    def start(self, task: Task) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            pickle.dump((task, self.threads), self.process.stdin)
+            self.process.stdin.flush()
+        self.watcher = threading.Thread(
+            target=lambda: self.ended.put((self, task, self._wait())), daemon=True
+        )
+        self.watcher.start()
 
-    threading.Thread(target=watch, daemon=True).start()
-    assert process.stdin
-    with contextlib.suppress(BrokenPipeError):
-        pickle.dump((task, threads), process.stdin)
-        process.stdin.flush()
-    return process
+    def _wait(self) -> str:
+        assert self.process.stdout
+        if self.process.stdout.read(1):
+            return "another run changed its outputs meanwhile. Run one batch at a time in a folder."
+        if (status := self.process.wait()) == -signal.SIGKILL:
+            return "its process was killed. If memory ran out, allow more or use fewer --jobs."
+        self.messages.seek(0)
+        last = b"".join(self.messages.readlines()[-1:]).decode(errors="replace").strip()
+        return f"its process ended with status {status}. {last}".strip()
+
+    def stop(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self.messages, self.process:
+            self.process.terminate()
+            if hasattr(self, "watcher"):
+                self.watcher.join()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.wait()
+def serve() -> None:
+    """Run the tasks that `batch` sends, answer each with a byte, and stop early if `batch` dies."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to remove partial files
+    answers = os.dup(1)
+    os.dup2(2, 1)  # whatever a library prints is no answer
+    tasks: queue.SimpleQueue[tuple[Task, int]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            with contextlib.suppress(EOFError), open(0, "rb") as stream:
+                while True:
+                    tasks.put(pickle.load(stream))
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        with contextlib.suppress(queue.Empty):  # a signal that another thread receives wakes no waiting one
+            task, threads = tasks.get(timeout=1)
+            task.run(threads)
+            os.write(answers, b".")

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.atlas_sets import list_cases, list_targets
-from atlasfuse.io.outputs import check_outputs
+from atlasfuse.io.outputs import check_outputs, check_outside, read_json
 from atlasfuse.io.paths import entries
 from atlasfuse.io.volumes import open_image
-from atlasfuse.jobs.batch.task import Task, read_state, write_state
+from atlasfuse.jobs.batch.numbering import Numbered, Numbering
+from atlasfuse.jobs.batch.records import STATE, Record, read_state, records, write_state
+from atlasfuse.jobs.batch.task import Task
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.resume import Digests
-from atlasfuse.jobs.save import OutputPaths
+from atlasfuse.jobs.save import OutputPaths, listed_folders
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
@@ -34,12 +40,12 @@ class Batch:
     alignment: Alignment = field(default_factory=Alignment)
 
     @property
-    def summary(self) -> Path:
-        return self.outputs.output / "summary.csv"
+    def folder(self) -> Path:
+        return self.outputs.output
 
     @property
-    def state(self) -> Path:
-        return self.outputs.output / ".atlasfuse-batch"
+    def summary(self) -> Path:
+        return self.folder / "summary.csv"
 
     def outputs_of(self, name: str) -> OutputPaths:
         endings = {
@@ -55,16 +61,25 @@ class Batch:
 
 @dataclass(eq=False)
 class BatchCase:
-    """One target, and how far it has come: done if it has a provenance, failed if it has an error."""
+    """One target. It has a task, or an error that shows before any work."""
 
     name: str
+    paths: Request
+    outputs: OutputPaths
+    files: list[list[Path]] = field(default_factory=list)  # of each channel, then of each mask
+    atlases: str = ""  # their digest
     task: Task | None = None
-    provenance: dict[str, Any] | None = None
+    done: bool = False
+    queued: bool = False  # did an earlier run ask for the same work, which may still be under way?
     error: str | None = None
+    in_the_way: bool = False  # is the error that the output is somebody's work?
 
 
 def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
-    """Check all that can be checked before the work. What concerns one target alone fails only that one."""
+    """Check all that can be checked before the work. What concerns one target alone fails only that one.
+
+    With `save`, the records say afterwards what is to be done and what has failed.
+    """
     shared = replace(batch.paths, mask=None, exclude=())
     common = shared.open()
     listed, registered = _list(batch, common)
@@ -72,49 +87,121 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
         raise UsageError(
             "--work and --resolution are for registration, and these atlases are not registered again."
         )
-    work = batch.alignment.work or batch.outputs.output / "work"
+    work = batch.alignment.work or batch.folder / "work"
     alignment = None if registered else replace(batch.alignment, work=work)
-    known = read_state(batch.state / "digests.json").get("files", {})
+    known = read_state(batch.folder / STATE / "digests.json").get("files", {})
     digests = Digests(dict(known))
-    common_digest = digests.of_atlases(common.atlases)
-    read = [
-        batch.targets,
-        *shared.files(common),
-        *(file for each in listed.values() for file in each.target),
-    ]
+    numbering = Numbering(batch.folder / STATE / "names.json", common.table, common.aliases)
+    tables = [shared.label_table, shared.aliases]
+    read, listing = [batch.targets, *shared.files(common)], listed_folders(shared, common)
+
+    def digest_of(atlases: Sequence[Atlas]) -> str:
+        numbering.read(atlases, digest := digests.of_atlases(atlases) + digests.of_files(tables))
+        return digest
+
+    common_digest = digest_of(common.atlases) if common.atlases else None
 
     def examine(name: str) -> BatchCase:
-        try:
-            paths = _with_masks(listed[name], name)
-            own = Inputs([], []) if common.atlases else Request(atlases=paths.atlases).open()
+        case = BatchCase(name, listed[name], batch.outputs_of(name))
+        read.extend(case.paths.target)
+        with _failing(case):
+            case.paths = paths = _with_masks(case.paths, name)
             masks = [paths.mask, *(path for _, path in paths.exclude)]
-            images = [_image_files(path) for path in (*paths.target, *masks)]
-            read.extend([*(file for files in images for file in files), *Request().files(own)])
-            outputs = batch.outputs_of(name)
-            # Each output counts by its name, so that a file left by other options is not taken for current.
-            asked = (
-                [label for label, _ in paths.exclude],
-                [file.name for file in outputs.files()],
-                outputs.flatten,
-            )
-            atlases = common_digest + digests.of_atlases(own.atlases)
-            files: list[Any] = [*images, [shared.label_table, shared.aliases]]
-            fingerprint = digests.key(batch.recipe, alignment, atlases, files, asked, common.selection)
-        except (AtlasfuseError, OSError) as error:
-            return BatchCase(name, error=str(error))
-        record = batch.state / "cases" / f"{name}.json"
-        task = Task(name, paths, batch.recipe, outputs, alignment, fingerprint, record)
-        return BatchCase(name, task, task.provenance())
+            case.files = [_image_files(path) for path in (*paths.target, *masks)]
+            own = Inputs([], []) if common_digest else Request(atlases=paths.atlases).open()
+            read.extend([*(file for files in case.files for file in files), *Request().files(own)])
+            listing.update(listed_folders(paths, own))
+            digests.of_files(file for files in case.files for file in files)
+            case.atlases = common_digest or digest_of(own.atlases)
+        return case
 
     cases = workers.map(examine, listed, "Checking the inputs")
-    pending = [case.task for case in cases if case.task and not case.provenance]
-    check_outputs([batch.summary, *(file for task in pending for file in task.outputs.files())], read)
+    for case in cases:
+        if not case.error:
+            with _failing(case):
+                values = numbering.values(case.atlases)
+                asked = _options(case), values
+                fingerprint = digests.key(batch.recipe, alignment, case.atlases, case.files, asked)
+                paths, record = Numbered(**vars(case.paths), values=values), Record(batch.folder, case.name)
+                _assign(case, Task(paths, batch.recipe, case.outputs, alignment, fingerprint, record))
+    wanted = [file for case in cases if not case.done for file in case.outputs.files()]
+    check_outputs([batch.summary, *wanted], read)
+    check_outside(wanted, listing)
     _check_apart(batch)
-    if pending and batch.outputs.save_contours:
-        pending[0].outputs.check(shared, common, batch.recipe)
-    if save and digests.known != known:
-        write_state(batch.state / "digests.json", {"files": dict(sorted(digests.known.items()))})
+    batch.outputs.check_recipe(batch.recipe)
+    if save:
+        _note(batch, cases, digests)
+        numbering.save()
+        if digests.known != known:
+            write_state(batch.folder / STATE / "digests.json", {"files": dict(sorted(digests.known.items()))})
     return cases
+
+
+@contextmanager
+def _failing(case: BatchCase) -> Iterator[None]:
+    try:
+        yield
+    except (AtlasfuseError, OSError) as error:
+        case.error = str(error)
+
+
+def _options(case: BatchCase) -> tuple[Any, ...]:
+    """Each output counts by its name, so that a file left by other options is not taken for current."""
+    options = vars(case.paths) | vars(case.outputs)
+    skipped = "target", "atlas", "exclude", "force"
+    return (
+        [file.name for file in (case.outputs.output, *case.outputs.extras())],
+        [label for label, _ in case.paths.exclude],
+        {k: v for k, v in options.items() if v and k not in skipped and not isinstance(v, Path)},
+    )
+
+
+def _assign(case: BatchCase, task: Task) -> None:
+    case.queued = task.waiting()
+    case.done = task.done()
+    if not case.done and not task.unvouched():
+        case.in_the_way = True
+        case.outputs.check_labels(case.paths.scan)
+        case.in_the_way = False
+    case.task = task
+
+
+def _note(batch: Batch, cases: Sequence[BatchCase], digests: Digests) -> None:
+    """Bring the records up to date, those of targets that this run does not have too."""
+    for case in cases:
+        record = Record(batch.folder, case.name)
+        fields: dict[str, Any] = {"lapsed": None, "output": record.relative(case.outputs.output)}
+        fields["target"] = [record.relative(path) for path in case.paths.target]
+        if case.task:
+            scan = digests.of_files(file for files in case.files[: len(case.paths.target)] for file in files)
+            fields |= {"fingerprint": case.task.fingerprint, "scan": scan, "error": None}
+            fields["pending"] = not case.done
+        else:
+            fields |= {"pending": False, "error": case.error}
+            if not case.in_the_way:
+                record.set_aside(case.outputs.output, case.outputs.extras(), case.paths.scan)
+        if case.done or case.error or not case.queued:  # else a job may be writing the record just now
+            record.update(**fields)
+    names = {case.name for case in cases}
+    for record in records(batch.folder):
+        if record.name not in names:
+            record.update(lapsed=_lapse(record, digests))
+
+
+def _lapse(record: Record, digests: Digests) -> str | None:
+    """Has the scan of an earlier target gone, or changed?"""
+    state = record.read()
+    target = [Path(os.path.normpath(record.folder.resolve() / path)) for path in state.get("target", ())]
+    if not target:  # release 0.1.0 has it in the provenance only, as it was typed
+        provenance = read_json(record.folder / f"{record.name}.atlasfuse.json")
+        target = [*map(Path, provenance.get("inputs", {}).get("target", ()))]
+    if not all(path.exists() for path in target):
+        return "removed"
+    with suppress(AtlasfuseError, OSError):
+        scan = digests.of_files(file for path in target for file in _image_files(path))
+        if state.get("scan", scan) == scan:
+            return None
+    return "outdated"
 
 
 def _list(batch: Batch, common: Inputs) -> tuple[dict[str, Request], bool]:

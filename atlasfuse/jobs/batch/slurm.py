@@ -110,7 +110,7 @@ class Slurm:
                     continue
                 else:
                     waited = time.monotonic() - first_missed.setdefault(job, time.monotonic())
-                    if state == "COMPLETED" and not task.record.exists() and waited < _LAG:
+                    if state == "COMPLETED" and task.waiting() and waited < _LAG:
                         continue
                     cause = f"Slurm job {job} ended as {state}." + (f" See {logs}." if logs.exists() else "")
                 yield queued.pop(job), cause

@@ -1,0 +1,140 @@
+"""What a batch's folder says of each target, through edits, failures and reruns."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from registration_cases import rows, statuses, write_set
+
+from atlasfuse.cli import main
+from atlasfuse.core.volume import Volume
+from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.jobs.batch import executors, task
+from atlasfuse.jobs.batch.results import list_results
+
+OUT = Path("out")
+
+
+@pytest.fixture(autouse=True)
+def _cohort(tmp_path, monkeypatch):
+    def in_this_process(self, tasks):
+        for each in tasks:
+            each.run(1)
+            yield each, ""
+
+    monkeypatch.setattr(executors.Local, "run", in_this_process)
+    monkeypatch.chdir(tmp_path)
+    write_set(Path("atlases"), "abc", shifted=False)
+    write_set(Path("targets"), "pq", 5, shifted=False)
+
+
+def cli(*words, status=0):
+    done = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.output
+
+
+def batch(*more, status=0):
+    inputs = "--targets", "targets", "--atlases", "atlases", "--registered"
+    return cli("batch", *inputs, "--method", "mv", "-o", OUT, *more, status=status)
+
+
+def test_drawn_labels_fail_their_target_and_stay():
+    OUT.mkdir()
+    drawn = Path(shutil.copy("targets/labels/p.nii.gz", OUT)).read_bytes()
+    assert "--force" in batch(status=1)
+    assert statuses(OUT) == {"p": "failed", "q": "done"} and (OUT / "p.nii.gz").read_bytes() == drawn
+    batch("--force")
+    assert (OUT / "p.nii.gz").read_bytes() != drawn
+
+
+def test_corrected_labels_are_kept_and_measured():
+    batch()
+    volume = open_image(OUT / "p.nii.gz").read()
+    volume.array[:2, 0, 0] = 9
+    write_volume(OUT / "p.nii.gz", volume)
+    batch()
+    [added] = [row for row in rows(OUT / "summary.csv") if row["label"] == "9"]
+    assert added["status"] == "edited" and float(added["volume_ml"]) == pytest.approx(
+        2 * volume.grid.voxel_ml
+    )
+    assert "was edited" in batch("--method", "staple", status=1)
+    Path("targets/images/p.nii.gz").write_bytes(b"damaged")
+    batch(status=1)
+    assert open_image(OUT / "p.nii.gz").read().array.max() == 9
+
+
+@pytest.mark.parametrize("name", ["out/p.nii.gz", "out/p.atlasfuse.json", "more/p_uncertainty.nii.gz"])
+@pytest.mark.parametrize("kept", [0, 100])
+def test_an_emptied_or_cut_output_is_made_again(name, kept):
+    batch("--save-uncertainty", "more")
+    whole = Path(name).read_bytes()
+    Path(name).write_bytes(whole[:kept])
+    assert "1 of 2 target(s) are up to date" in batch("--save-uncertainty", "more")
+    assert Path(name).read_bytes() == whole
+
+
+def test_labels_that_were_wiped_are_no_result():
+    batch()
+    volume = open_image(OUT / "p.nii.gz").read()
+    write_volume(OUT / "p.nii.gz", Volume(0 * volume.array, volume.grid))
+    assert "no labels left" in batch(status=1)
+
+
+@pytest.mark.parametrize("when", ["planning", "running"])
+def test_a_target_that_has_since_failed_has_no_labels(when):
+    batch("--save-probabilities", "more")
+    scan = Path("targets/images/p.nii.gz")
+    volume = open_image(scan).read()
+    write_volume(scan, Volume(volume.array, volume.grid.__class__(volume.grid.shape, np.eye(4))))
+    if when == "planning":
+        scan.write_bytes(b"damaged")
+    batch("--save-probabilities", "more", status=1)
+    assert not [*OUT.glob("p.*"), *Path("more").glob("p_*")]
+    assert [(each.name, each.valid) for each in list_results(OUT)] == [("p", False), ("q", True)]
+
+
+def test_a_lack_of_memory_is_not_remembered(monkeypatch):
+    def short(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(task, "fuse_files", short)
+        assert "out of memory" in batch(status=1)
+    batch()
+    assert set(statuses(OUT).values()) == {"done"}
+
+
+def test_the_summary_covers_the_folder():
+    write_set(Path("targets"), "rs", 7, shifted=False)
+    batch()
+    summary = (OUT / "summary.csv").read_bytes()
+    Path("one.csv").write_text("image\ntargets/images/p.nii.gz\n")
+    (OUT / "p.nii.gz").unlink()
+    batch("--targets", "one.csv")
+    assert (OUT / "summary.csv").read_bytes() == summary
+    Path("targets/images/q.nii.gz").rename("targets/images/r.nii.gz")
+    batch("--targets", "one.csv")
+    assert statuses(OUT) == {"p": "done", "q": "removed", "r": "outdated", "s": "done"}
+    assert {row["case"] for row in rows(OUT / "summary.csv") if row["volume_ml"]} == {"p", "s"}
+
+
+def test_a_value_means_one_structure_in_all_patients():
+    labels = open_image(Path("atlases/labels/a.nii.gz")).read()
+
+    def add(case, **structures):
+        for name, value in structures.items():
+            write_volume(
+                Path(f"cases/{case}/labels/a/{name}.nii.gz"), Volume(labels.array == value, labels.grid)
+            )
+        shutil.copy("targets/images/p.nii.gz", f"cases/{case}/target.nii.gz")
+        return cli("batch", "--targets", "cases", "--method", "mv", "-o", OUT)
+
+    add("m", Gland_L=1, Jaw=3)
+    add("n", Jaw=3, Stem=2)
+    assert "2 of 3 target(s) are up to date" in add("a", Brain=2, L_Gland=1)
+    values = {(row["name"], row["label"]) for row in rows(OUT / "summary.csv")}
+    assert values == {("Gland_L", "1"), ("L_Gland", "1"), ("Jaw", "2"), ("Stem", "3"), ("Brain", "4")}
+    assert np.array_equal(open_image(OUT / "n.nii.gz").read().array == 2, labels.array == 3)
