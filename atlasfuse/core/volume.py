@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -28,6 +28,10 @@ class Grid:
 
     shape: tuple[int, ...]
     affine: Array
+    _: KW_ONLY
+    doubt: str = ""  # why the file's header does not tell left from right
+    codes: tuple[int, int] = (1, 1)  # NIfTI's names for the spaces of the sform and qform; 4 is MNI
+    to_qform: Array | None = None  # from this world to that of a NIfTI qform which disagrees
 
     def __post_init__(self) -> None:
         affine = np.array(self.affine, np.float64)
@@ -62,13 +66,16 @@ class Grid:
             forward = self.affine[2 - new, old] >= 0
             reindex[old, new] = 1 if forward else -1
             reindex[old, 3] = 0 if forward else self.shape[old] - 1
-        return Grid(tuple(self.shape[axis] for axis in self.anatomical_axes), self.affine @ reindex)
+        return self._with(tuple(self.shape[axis] for axis in self.anatomical_axes), self.affine @ reindex)
 
     def crop(self, box: Box) -> Grid:
         """The grid of a box of explicit starts and stops, which may reach past the edges."""
         affine = self.affine.copy()
         affine[:, 3] = self.affine @ [*(side.start for side in box), 1]
-        return Grid(tuple(side.stop - side.start for side in box), affine)
+        return self._with(tuple(side.stop - side.start for side in box), affine)
+
+    def _with(self, shape: tuple[int, ...], affine: Array) -> Grid:
+        return Grid(shape, affine, doubt=self.doubt, codes=self.codes, to_qform=self.to_qform)
 
     def corners(self) -> Array:
         """Homogeneous indices of the eight corner voxels, 4 x 8."""
@@ -90,10 +97,32 @@ class Grid:
         gap = np.linalg.norm(self.affine @ corners - other.affine @ mapping @ corners, axis=0).max()
         if gap > LATTICE_TOLERANCE * min(other.spacing):
             raise GridError(
-                f"{name} is not on the grid of {reference}: its corners lie up to {gap:.3g} mm away.",
+                f"{name} is not on the grid of {reference}: {self._differences(other, mapping, gap)}.",
                 "Run 'atlasfuse register' first, or resample it.",
             )
         return mapping
+
+    def _differences(self, other: Grid, mapping: Array, gap: float) -> str:
+        """Why two lattices differ, in words. The `gap` to the nearest voxel says nothing of a large shift."""
+        twins = np.abs(mapping[:3, :3]).argmax(0)  # the other's axis for each of ours
+        sizes, edges = np.take(other.shape, twins), np.take(other.spacing, twins)
+        cosines = (self.affine * (other.affine @ mapping))[:3, :3].sum(0) / self.spacing / edges
+        angle = np.arccos(np.clip(cosines, -1, 1))
+        noticeable, causes = LATTICE_TOLERANCE * min(edges) / 6, []
+        if (np.abs(edges - self.spacing) * self.shape).max() > noticeable:
+            own, theirs = (" x ".join(f"{edge:.6g}" for edge in each) for each in (self.spacing, edges))
+            causes.append(f"its voxels are {own} mm, not {theirs}")
+        if (angle * edges * self.shape).max() > noticeable:
+            causes.append(f"its axes are turned by up to {np.degrees(angle.max()):.3g} degrees")
+        shift = self._distance(other)
+        if not causes and tuple(sizes) == self.shape:
+            return f"it has the same size and spacing, but its origin lies {shift:.4g} mm away"
+        causes = causes or [f"its voxels lie up to {gap:.3g} mm beside the nearest ones there"]
+        return ", and ".join(causes + [f"their centres lie {shift:.4g} mm apart"] * bool(shift > max(edges)))
+
+    def _distance(self, other: Grid) -> float:
+        centres = [grid.affine @ grid.corners().mean(1) for grid in (self, other)]
+        return float(np.linalg.norm(centres[0] - centres[1]))
 
     def box_in(self, other: Grid, name: str = "the volume", reference: str = "the target") -> Box:
         """The indices of `other` that this grid's voxels have. They may lie past `other`'s edges."""
@@ -105,15 +134,14 @@ class Grid:
     ) -> None:
         """Raise GridError unless this is `other`, or a crop or padding of it, in any orientation."""
         box = self.box_in(other, name, reference)
-        centres = [grid.affine @ grid.corners().mean(1) for grid in (self, other)]
-        gap, off = np.linalg.norm(centres[0] - centres[1]), f"{name} is not on the grid of {reference}"
+        gap, off = self._distance(other), f"{name} is not on the grid of {reference}"
         if clip_box(box, other.shape) is None:
-            raise GridError(f"{off}: they do not overlap, and their centres lie {gap:.3g} mm apart.")
+            raise GridError(f"{off}: they do not overlap, and their centres lie {gap:.4g} mm apart.")
         # A wrong origin is far likelier than a crop on one side and an equal padding on the other.
         same_size = tuple(side.stop - side.start for side in box) == other.shape
         if same_size and any(side.start for side in box) and not may_be_displaced:
             raise GridError(
-                f"{off}: it has the same size, but lies {gap:.3g} mm away.",
+                f"{off}: it has the same size, but lies {gap:.4g} mm away.",
                 "Check its origin, or run 'atlasfuse register' first. "
                 "If it is right, use 'atlasfuse convert --reference'.",
             )

@@ -83,9 +83,7 @@ def test_a_nifti_without_geometry_lies_where_itk_puts_it(tmp_path):
     image = nibabel.Nifti1Image(ramp(), None)
     image.header.set_zooms((1, 2, 3))
     nibabel.save(image, tmp_path / "a.nii")
-    with collected_warnings() as warnings:
-        assert np.allclose(open_image(tmp_path / "a.nii").grid.affine, load_by_itk(tmp_path / "a.nii")[1])
-    assert "neither" in warnings[0]
+    assert np.allclose(open_image(tmp_path / "a.nii").grid.affine, load_by_itk(tmp_path / "a.nii")[1])
 
 
 def test_a_long_axis_is_written_as_nifti_2(tmp_path):
@@ -205,6 +203,7 @@ def test_thousands_of_tiny_labels_are_still_labels(tmp_path, cell):
 
 def test_what_is_no_volume_is_refused(tmp_path):
     nibabel.save(nibabel.AnalyzeImage(ramp(), UPRIGHT), tmp_path / "analyze.hdr")
+    (tmp_path / "analyze.mat").write_text("geometry")
     save(tmp_path / "complex.nii", ramp(np.complex64))
     write_nrrd(tmp_path / "flat.nrrd", {"space directions": "(1,0,0) (1,0,0) (0,0,1)"})
     write_nrrd(tmp_path / "miles.nrrd", {"space units": '"mi" "mi" "mi"'})
@@ -213,7 +212,7 @@ def test_what_is_no_volume_is_refused(tmp_path):
     (tmp_path / "link.nii").symlink_to("nowhere")
     os.mkfifo(tmp_path / "pipe.nii")
     causes = {
-        "analyze.hdr": "Analyze",
+        "analyze.hdr": "Analyze.*SPM",
         "complex.nii": "complex",
         "flat.nrrd": "singular",
         "miles.nrrd": "unit",

@@ -26,7 +26,7 @@ class Plane(Grid):
     """The grid of a 2D file, so that a result on it is written in 2D too."""
 
 
-def make_grid(path: Path, sizes: Sequence[int], affine: Array, count: int = 1) -> Grid:
+def make_grid(path: Path, sizes: Sequence[int], affine: Array, count: int = 1, doubt: str = "") -> Grid:
     """The grid that a header describes in two or three sizes, if it is sound and within the limits."""
     shape = (*map(int, sizes), 1, 1)[:3]
     claim = " x ".join(map(str, [*sizes, count] if count != 1 else sizes))
@@ -43,7 +43,7 @@ def make_grid(path: Path, sizes: Sequence[int], affine: Array, count: int = 1) -
             normal = np.cross(affine[:3, 0], affine[:3, 1])
             affine[:3, 2] = normal / np.linalg.norm(normal)
         try:
-            return (Plane if len(sizes) == 2 else Grid)(shape, affine)
+            return (Plane if len(sizes) == 2 else Grid)(shape, affine, doubt=doubt)
         except AtlasfuseError as error:
             raise AtlasfuseError(f"{path} has no usable geometry: {error}. Export it again.") from None
 

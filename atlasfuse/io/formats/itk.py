@@ -7,6 +7,7 @@ a truncated GIPL file, ITK returns wrong ones without an error.
 import math
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.formats.header import (
+    LPS,
     Header,
     data_files,
     header_lines,
@@ -30,6 +32,7 @@ _GIPL_BYTES = 256
 def read_gipl(path: Path) -> Header:
     payload = Payload.whole(path, _GIPL_BYTES)
     grid, dtype, count, _ = _interpret(path, "a.gipl", Stream(payload).read(_GIPL_BYTES))
+    grid = replace(grid, doubt="GIPL files hold no orientation")
     return Header(path, grid, dtype.newbyteorder(">"), (payload,), count)
 
 
@@ -45,6 +48,12 @@ def read_metaimage(path: Path) -> Header:
     text = "".join(f"{key} = {value}\n" for key, value in fields.items() if key)
     unit = {"um": 1e-3, "cm": 10}.get(fields.get("DistanceUnits", ""), 1)
     grid, dtype, count, interleaved = _interpret(path, "a.mha", text.encode(), unit)
+    # ITK ignores AnatomicalOrientation, and other programs follow it. RAI is its name for plain LPS axes.
+    said = fields.get("AnatomicalOrientation", "").upper().strip("?")
+    if said != "RAI" and not fields.keys() & {"TransformMatrix", "Orientation", "Rotation"}:
+        grid = replace(grid, doubt="its header has no TransformMatrix")
+    elif len(said) == 3 and said != "RAI" and np.allclose(grid.affine[:3, :3] / grid.spacing, LPS[:3, :3]):
+        grid = replace(grid, doubt="its TransformMatrix and its AnatomicalOrientation contradict each other")
 
     def flag(*keys: str, default: str = "False") -> bool:
         return next((fields[key] for key in keys if key in fields), default)[:1] in "Tt1"
@@ -100,6 +109,6 @@ def encode_metaimage(volume: Volume) -> Iterable[bytes]:
         try:
             sitk.WriteImage(image, str(file), useCompression=True, compressionLevel=1)
             read_metaimage(file).stored()  # ITK can miss a full disk
-        except (RuntimeError, AtlasfuseError):
+        except (RuntimeError, LookupError, AtlasfuseError):
             raise OSError(f"the temporary folder {Path(folder).parent} is full") from None
-        return [file.read_bytes()]
+        yield file.read_bytes()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasfuse.core.volume import Volume
+from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.formats.header import Header, make_grid
 from atlasfuse.io.formats.streams import Payload, Stream, damaged
@@ -17,12 +17,21 @@ def read_header(path: Path) -> Header:
     from nibabel.freesurfer.mghformat import MGHHeader
 
     payload = Payload.whole(path, _HEADER_BYTES)
-    header = MGHHeader(Stream(payload).read(_USED_BYTES), check=False)
+    start = Stream(payload).read(_USED_BYTES)
+    header = MGHHeader(start, check=False)
     if header["version"] & 0xFF != 1:  # the higher bytes hold an intent code
         raise damaged(path, "it does not begin with an MGH header")
     *sizes, count = header["dims"].tolist()
-    grid = make_grid(path, sizes, header.get_affine(), count)
+    placed = int.from_bytes(start[28:30], signed=True) > 0  # nibabel hides this flag, and has another default
+    grid = make_grid(path, sizes, header.get_affine(), count) if placed else _coronal(path, sizes, count)
     return Header(path, grid, header.get_data_dtype(), (payload,), count)
+
+
+def _coronal(path: Path, sizes: list[int], count: int) -> Grid:
+    """FreeSurfer's geometry for a file that has none."""
+    axes = np.array([[-1, 0, 0], [0, 0, 1], [0, -1, 0], [0, 0, 0]])
+    affine = np.column_stack([axes, [0, 0, 0, 1] - axes @ sizes / 2])
+    return make_grid(path, sizes, affine, count, "its header has no orientation (goodRASFlag is not set)")
 
 
 def encode(volume: Volume) -> Iterable[bytes]:

@@ -13,7 +13,7 @@ from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.formats.header import LPS, Header, Plane, data_file, make_grid, not_scalar, voxel_chunks
 from atlasfuse.io.formats.streams import Payload, Stream, damaged
-from atlasfuse.io.paths import partner, stem
+from atlasfuse.io.paths import extension, partner, stem
 
 # Each field's type and offset in NIfTI-1, then in NIfTI-2.
 _FIELDS = {
@@ -61,13 +61,11 @@ def read_header(path: Path) -> Header:
     offset = int(fields["vox_offset"])
     if fields["magic"][:2] == b"n+":
         payload = replace(payload, skip=max(offset, size + 4))
-    elif fields["magic"][:2] == b"ni":
+    elif not extension(path).startswith(".hdr"):
+        raise damaged(path, "it does not begin with a NIfTI header")
+    else:
         voxels = partner(path, "img")
         payload = Payload.whole(voxels if voxels != path else data_file(path, f"{stem(path)}.img"), offset)
-    else:
-        raise AtlasfuseError(
-            f"{path} is an Analyze file, which does not tell left from right. Save it as NIfTI."
-        )
     rank, *sizes = fields["dim"].tolist()
     if not 1 <= rank <= 7:
         raise damaged(path, f"its header gives {rank} dimensions")
@@ -85,23 +83,33 @@ def read_header(path: Path) -> Header:
 
 
 def _grid(path: Path, fields: Any, sizes: list[int], count: int) -> Grid:
-    units = np.diag([*[_MILLIMETRES.get(fields["xyzt_units"] & 7, 1.0)] * 3, 1])
     edges = np.abs(fields["pixdim"][1:4].astype(float))
     edges[edges == 0] = 1
+    if fields["magic"][:2] not in (b"n+", b"ni"):
+        if path.with_name(f"{stem(path)}.mat").exists():
+            raise AtlasfuseError(f"{path} is an Analyze file that SPM's .mat places. Save it as NIfTI there.")
+        doubt = "it is an Analyze file, which holds no orientation"
+        return make_grid(path, sizes, np.diag([*edges * [-1, 1, 1], 1]), count, doubt)
+    units = np.diag([*[_MILLIMETRES.get(fields["xyzt_units"] & 7, 1.0)] * 3, 1])
     qform = np.eye(4)
     qform[:3, :3] = _rotation(fields["quatern"]) * edges * [1, 1, -1 if fields["pixdim"][0] < 0 else 1]
     qform[:3, 3] = fields["qoffset"]
-    if fields["sform_code"] > 0 and fields["srow"][:, :3].any():  # some writers set the code alone
-        grid = make_grid(path, sizes, units @ np.vstack([fields["srow"], [0, 0, 0, 1]]), count)
-        gap = np.linalg.norm((units @ qform - grid.affine) @ grid.corners(), axis=0).max()
-        # A quaternion in single precision is coarse near half a turn, so small gaps mean nothing.
-        if fields["qform_code"] > 0 and gap > min(grid.spacing) / 4:
-            log.warning(f"{path}: its qform and sform disagree by up to {gap:.3g} mm; following the sform.")
-        return grid
-    if fields["qform_code"] > 0:
-        return make_grid(path, sizes, units @ qform, count)
-    grid = make_grid(path, sizes, units @ LPS @ np.diag([*edges, 1]), count)
-    log.warning(f"{path} has neither a qform nor an sform; taking its axes as left, posterior, superior.")
+    sform, qform = units @ np.vstack([fields["srow"], [0, 0, 0, 1]]), units @ qform
+    s_code, q_code = (max(int(fields[name]), 0) for name in ("sform_code", "qform_code"))
+    s_code *= bool(sform[:3, :3].any())  # some writers set the code alone
+    if not (s_code or q_code):
+        doubt = "its header has neither a qform nor an sform"
+        return replace(make_grid(path, sizes, units @ LPS @ np.diag([*edges, 1]), count, doubt), codes=(0, 0))
+    grid = make_grid(path, sizes, sform if s_code else qform, count)
+    gap = np.linalg.norm((qform - grid.affine) @ grid.corners(), axis=0).max()
+    # A quaternion in single precision is coarse near half a turn, so small gaps mean nothing.
+    if not (q_code and gap > min(grid.spacing) / 4):
+        return replace(grid, codes=(s_code or q_code,) * 2)
+    to_qform = qform @ np.linalg.inv(grid.affine)
+    grid = replace(grid, codes=(s_code, q_code), to_qform=to_qform)
+    if to_qform[0, 0] < 0 or (np.linalg.det(to_qform) < 0 and min(grid.shape) > 1):
+        return replace(grid, doubt="its sform and its qform mirror each other")
+    log.warning(f"{path}: its qform and sform disagree by up to {gap:.3g} mm; following the sform.")
     return grid
 
 
@@ -128,7 +136,12 @@ def encode(volume: Volume) -> Iterable[bytes]:
     size = _SIZE_1 if max(grid.shape) < 1 << 15 else _SIZE_2
     buffer = bytearray(size + 4)
     fields = np.frombuffer(buffer, _LAYOUTS[size, "<"], 1)[0]
-    rotation = grid.affine[:3, :3] / grid.spacing
+    # The target's forms are kept as they were, so that any viewer lays the result where it lays the target.
+    qform = grid.affine if grid.to_qform is None else grid.to_qform @ grid.affine
+    edges = np.linalg.norm(qform[:3, :3], axis=0)
+    unplaced = not any(grid.codes) and np.allclose(grid.affine, LPS @ np.diag([*edges, 1]))
+    s_code, q_code = grid.codes if unplaced or all(grid.codes) else (1, 1)
+    rotation = qform[:3, :3] / edges
     handedness = np.sign(np.linalg.det(rotation))
     rotation[:, 2] *= handedness
     values = {
@@ -137,18 +150,18 @@ def encode(volume: Volume) -> Iterable[bytes]:
         "dim": [2 if isinstance(grid, Plane) else 3, *grid.shape, 1, 1, 1, 1],
         "datatype": next(code for code, name in _TYPES.items() if name == dtype.str[1:]),
         "bitpix": 8 * dtype.itemsize,
-        "pixdim": [handedness, *grid.spacing, 1, 1, 1, 1],
+        "pixdim": [handedness, *edges, 1, 1, 1, 1],
         "vox_offset": len(buffer),
         "scl_slope": 1,
         "xyzt_units": 2,
-        "sform_code": 1,
+        "sform_code": s_code,
         "srow": grid.affine[:3] + 0.0,
     }
     if np.allclose(rotation.T @ rotation, np.eye(3), atol=1e-4):  # a qform cannot express shear
         values |= {
-            "qform_code": 1,
+            "qform_code": q_code,
             "quatern": _quaternion(rotation) + 0.0,
-            "qoffset": grid.affine[:3, 3] + 0.0,
+            "qoffset": qform[:3, 3] + 0.0,
         }
     for name, value in values.items():
         fields[name] = value

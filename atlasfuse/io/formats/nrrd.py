@@ -67,14 +67,14 @@ def read_header(path: Path) -> Header:
         raise not_scalar(path)
     dtype = np.dtype((">" if fields.get("endian") == "big" else "<") + _TYPES[fields["type"]])
     sizes = fields["sizes"].tolist()
-    spatial, affine = _geometry(path, fields)
+    spatial, affine, doubt = _geometry(path, fields)
     before, after = math.prod(sizes[: spatial[0]]), math.prod(sizes[spatial[-1] + 1 :])
     if (
         before * after * math.prod(sizes[axis] for axis in spatial) != math.prod(sizes)
         or min(before, after) > 1
     ):
         raise not_scalar(path)
-    grid = make_grid(path, [sizes[axis] for axis in spatial], affine, before * after)
+    grid = make_grid(path, [sizes[axis] for axis in spatial], affine, before * after, doubt)
     files = (
         data_files(path, fields["data file"], lines[len(lines) + end - len(own) :])
         if "data file" in fields
@@ -96,8 +96,8 @@ def _respelled(line: str) -> str:
     return f"{'centerings' if name == 'centers' else name}: {value.strip()}"
 
 
-def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
-    """The spatial axes, and the affine."""
+def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array, str]:
+    """The spatial axes, the affine, and any doubt about it."""
     rank = len(fields["sizes"])
     if "space directions" in fields:
         directions = np.array(fields["space directions"], float)
@@ -123,7 +123,10 @@ def _geometry(path: Path, fields: Mapping[str, Any]) -> tuple[list[int], Array]:
         scale[axis] = _MILLIMETRES.get(spelled, 1)
     space = re.sub(r"[\s_-]|time$|(?<=^...)t$", "", fields.get("space", ""))
     to_lps = _SPACES.get(space, np.eye(4))
-    return spatial, np.diag(scale) @ to_lps @ lps_affine(axes, origin)
+    # The format has no anatomical space of two dimensions, so ITK's LPS is understood there.
+    sure = "space directions" in fields and (space in _SPACES or axes.shape[1] == 2)
+    doubt = "" if sure else "its header names no anatomical space, such as LPS, with space directions"
+    return spatial, np.diag(scale) @ to_lps @ lps_affine(axes, origin), doubt
 
 
 def _payload(path: Path, fields: Mapping[str, Any], start: int, size: int) -> Payload:
