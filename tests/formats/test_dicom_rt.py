@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from dicom_samples import edit, pydicom
 from format_samples import (
     LPS,
     OBLIQUE,
@@ -30,19 +31,11 @@ from atlasfuse.core.volume import Grid
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image
 
-pydicom = pytest.importorskip("pydicom")
-
 TILTED = UPRIGHT + np.outer([0, 0.5, 0, 0], [0, 0, 1, 0])
 SAGITTAL = UPRIGHT[[2, 0, 1, 3]]
 # A ring with an island in its hole, and speckle with holes that touch by their corners.
 RING = box((1, 11), (0, 9), (1, 5)) & ~box((3, 9), (2, 8), (2, 4)) | box((5, 7), (4, 6), (2, 3))
 MASKS = {"Ring": RING, "Speckle": np.random.default_rng(0).random(SHAPE) < 0.7}
-
-
-def edit(path, **elements):
-    dataset = pydicom.dcmread(path)
-    dataset.update(elements)
-    dataset.save_as(path)
 
 
 @pytest.fixture

@@ -88,18 +88,18 @@ def fitting_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 
 def _character_set(own: Any, texts: Iterable[str]) -> Any:
     """`own` if it can hold the texts, for older systems refuse UTF-8."""
-    encodings = pydicom.charset.convert_encodings(own) if own else ["ascii"]
+    charset = pydicom.charset
+    # pydicom reads DICOM's default, ASCII, as Latin-1.
+    encodings = [each for each in charset.convert_encodings(own) if each != charset.default_encoding]
 
-    def holds(text: str) -> bool:
-        if text.isascii() or not own:
-            return text.isascii()
+    def holds(letter: str, encoding: str) -> bool:
         try:
-            encoded = pydicom.charset.encode_string(text, encodings)
+            return bool(charset.custom_encoders.get(encoding, lambda text: text.encode(encoding))(letter))
         except UnicodeError:
             return False
-        return pydicom.charset.decode_bytes(encoded, encodings, set()) == text
 
-    return own if all(map(holds, texts)) else "ISO_IR 192"
+    letters = {letter for text in texts for letter in text if not letter.isascii()}
+    return own if all(any(holds(letter, each) for each in encodings) for letter in letters) else "ISO_IR 192"
 
 
 def texts_in(dataset: Any) -> list[str]:
@@ -115,7 +115,9 @@ def texts_in(dataset: Any) -> list[str]:
 
 def save(path: Path, dataset: Any, syntax: str, own_charset: Any) -> None:
     """Write with UIDs that derive from all the content, so that only equal files share them."""
-    if charset := _character_set(own_charset, texts_in(dataset)):
+    texts = texts_in(dataset)
+    dataset.pop("SpecificCharacterSet", None)
+    if charset := _character_set(own_charset, texts):
         dataset.SpecificCharacterSet = charset
 
     def encoded(digest: str) -> bytes:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Source
@@ -11,6 +12,14 @@ from atlasfuse.io.dicom.files import File, find_files, read_file
 from atlasfuse.io.dicom.rtstruct import FILLED, POINTS, read_rtstruct
 from atlasfuse.io.dicom.series import LABEL_KINDS, check_drawn_on, choose_labels, series_for
 from atlasfuse.io.dicom.stacks import SeriesGrid, find_stacks
+
+
+class Remarked(NamedTuple):
+    """Goes with a message as its `remark`, so that those of many files can be gathered."""
+
+    file: Path
+    what: str
+    structures: list[str]
 
 
 def find_labels(path: Path) -> File:
@@ -61,7 +70,7 @@ def open_labels(path: Path, reference: Grid | None) -> Source[Segmentation]:
             if remark not in said:
                 said.add(remark)
                 level = logging.INFO if remark in (POINTS, FILLED) else logging.WARNING
-                extra = {"remark": remark, "structures": names, "file": file.path}
+                extra = {"remark": Remarked(file.path, remark, names)}
                 log.log(level, "%s has %s: %s.", file.path, remark, ", ".join(names), extra=extra)
         return segmentation
 

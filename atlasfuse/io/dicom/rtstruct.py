@@ -120,7 +120,7 @@ def distinct(names: Iterable[str], remark: Remark) -> list[str]:
             names[place] = next(
                 new for n in range(2, len(names) + 2) if (new := f"{name} ({n})") not in names
             )
-            remark("a name twice, and the second is renamed", names[place])
+            remark("names that repeat, and are numbered", names[place])
     return names
 
 

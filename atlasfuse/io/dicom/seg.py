@@ -173,6 +173,7 @@ def write_seg(path: Path, segmentation: Segmentation, series: Series) -> None:
             device_serial_number="1",
             series_description=derived.DESCRIPTION,
             content_label="ATLASFUSE",
+            specific_character_set="ISO_IR 192",  # until it is saved
         )
         derived.save(path, dataset, EXPLICIT, sources[0].get("SpecificCharacterSet"))
 

@@ -224,8 +224,8 @@ def _planes(path: Path, slices: list[tuple[File, Slice]], heights: Array) -> Arr
     span = heights[-1] - heights[0]
     for count in (len(gaps), max(round(span / finest), 1)):
         planes = (heights - heights[0]) / span * count
-        on_grid = np.abs(planes - planes.round()) <= SLICE_TOLERANCE
-        if on_grid.all() and (np.diff(planes.round()) == 1).all():
+        misses = np.abs(planes - planes.round())
+        if (misses <= SLICE_TOLERANCE).all() and (np.diff(planes.round()) == 1).all():
             return planes.round()
     at = int(gaps.argmax()) if gaps.max() > MAX_GAP * finest else _first_missing(slices, gaps, finest)
     if at is not None:
@@ -233,7 +233,7 @@ def _planes(path: Path, slices: list[tuple[File, Slice]], heights: Array) -> Arr
             f"{path} has missing slices: {pair(at)} lie {gaps[at]:.4g} mm apart, and most others "
             f"{usual:.4g} mm. Export the whole series again."
         )
-    snapped = np.where(on_grid, planes.round(), planes)
+    snapped = np.where(misses < 0.02, planes.round(), planes)
     return snapped if (np.diff(snapped) > 0).all() else planes
 
 
