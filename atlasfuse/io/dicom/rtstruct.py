@@ -94,6 +94,8 @@ def _rois(dataset: Item, remark: Remark) -> list[_Roi]:
     numbers = list(listed | drawn)
     names = [listed[number][0].text("ROIName") if listed[number] else "" for number in numbers]
     names = distinct([name or f"Label_{n}" for name, n in zip(names, numbers, strict=True)], remark)
+    # That release contoured every slice, but did not yet say so.
+    unmarked = (dataset.word("Manufacturer"), dataset.word("SoftwareVersions")) == ("atlasfuse", "0.1.0")
     rois = []
     for number, name in zip(numbers, names, strict=True):
         roi, *others = listed[number] or [Item()]
@@ -107,7 +109,8 @@ def _rois(dataset: Item, remark: Remark) -> list[_Roi]:
             if (contour := _contour(each, part))
         ]
         structure = _structure(name, drawn[number], observed[number])
-        sparse = roi.text("ROIGenerationDescription") != REAL_GAPS and structure.kind != "MARKER"
+        ours = unmarked and roi.word("ROIGenerationAlgorithm") == "AUTOMATIC"
+        sparse = not ours and roi.text("ROIGenerationDescription") != REAL_GAPS and structure.kind != "MARKER"
         rois.append(_Roi(number, structure, roi.word("ReferencedFrameOfReferenceUID"), contours, sparse))
     return rois
 

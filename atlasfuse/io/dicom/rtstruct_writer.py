@@ -4,6 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,9 @@ def write_rtstruct(
         raise AtlasfuseError("there is no structure to write, and DICOM needs one. Write .nii.gz.")
     first = max(numbers + own, default=0) + 1
     own += range(first, first + len(structures) - len(own))
-    drawn = [_region(label_map(segmentation, [label]), probability(label), series) for label in labelled]
+    drawn = [
+        _region(label_map(segmentation, [label]), partial(probability, label), series) for label in labelled
+    ]
     drawn += [(b"".join(_points(each.points, series)), False) for each in segmentation.landmarks]
     names = derived.fitting_names([structure.name for structure in structures], taken)
     for number, name, structure, (contours, gaps) in zip(own, names, structures, drawn, strict=True):
@@ -172,14 +175,14 @@ def _preamble(scan: Any, series: Series) -> Any:
     )
 
 
-def _region(mask: Volume, probability: Volume | None, series: Series) -> tuple[bytes, bool]:
+def _region(mask: Volume, probability: Callable[[], Volume | None], series: Series) -> tuple[bytes, bool]:
     """A structure's contours, and whether it has gaps that a reader might take for skipped slices."""
     overlap = mask.trimmed().overlap(series.grid)
     if overlap is None or not overlap[1].any():
         return b"", False
     window = grow_box(overlap[0], (1, 1, 0), series.grid.shape)
     indices, inside = derived.on_slices(mask, series, window)
-    chances = None if probability is None else derived.on_slices(probability, series, window)[1]
+    chances = derived.on_slices(own, series, window)[1] if (own := probability()) else None
     contours, used = [], []
     for index, polygons in zip(indices, outlines(inside != 0, chances), strict=True):
         each = series.slices[index][1]
