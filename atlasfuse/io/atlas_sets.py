@@ -1,10 +1,11 @@
 """Sets of atlases and of targets. To add a kind of set, add a line to `_listed` or `list_targets`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from atlasfuse.core.structures import Atlas
+from atlasfuse.core.structures import Atlas, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.io.ashs import ashs_entries
 from atlasfuse.io.cases import Entry, folder_entries, group_channels, list_cases, role_folders
 from atlasfuse.io.manifests import csv_entries, csv_targets, distinct_names
 from atlasfuse.io.paths import entries, extension, is_dicom, stem
@@ -12,9 +13,14 @@ from atlasfuse.io.segmentations import labelled_extent, open_segmentation
 from atlasfuse.io.volumes import open_image
 
 
-def open_atlases(path: Path | None, pairs: Sequence[tuple[Path, Path]] = ()) -> list[Atlas]:
-    """The atlases of a SET and of (image, labels) pairs, with every header checked."""
-    listed = [] if path is None else _listed(path)
+def open_atlases(
+    path: Path | None, pairs: Sequence[tuple[Path, Path]] = (), table: Mapping[int, Structure] = {}
+) -> list[Atlas]:
+    """The atlases of a SET and of (image, labels) pairs, with every header checked.
+
+    `table` names the labels of a set that renumbers them.
+    """
+    listed = [] if path is None else _listed(path, table)
     names = distinct_names([labels for _, labels in pairs], [entry.name for entry in listed])
     listed += [Entry(name, labels, (image,)) for name, (image, labels) in zip(names, pairs, strict=True)]
     if not listed:
@@ -29,14 +35,14 @@ def open_atlases(path: Path | None, pairs: Sequence[tuple[Path, Path]] = ()) -> 
     return [_open(entry) for entry in listed]
 
 
-def _listed(path: Path) -> list[Entry]:
+def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
     if path.is_dir():
         return folder_entries(path)
     if extension(path):
         raise AtlasfuseError(
             f"{path} is one volume, not an atlas set. Give a folder, a CSV, or --atlas IMAGE LABELS."
         )
-    return csv_entries(path)
+    return ashs_entries(path, table) or csv_entries(path)
 
 
 def _open(entry: Entry) -> Atlas:

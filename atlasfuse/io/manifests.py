@@ -20,7 +20,7 @@ _COLUMNS = {
 def csv_targets(path: Path) -> dict[str, tuple[Path, ...]]:
     rows = read_table(path, ("image",), _COLUMNS | {"target": "image"})
     images = [_row_images(path, row, required=True) for row in rows]
-    return dict(zip(_row_names(rows, [files[0] for files in images]), images, strict=True))
+    return dict(zip(row_names(rows, [files[0] for files in images]), images, strict=True))
 
 
 def csv_entries(path: Path) -> list[Entry]:
@@ -34,7 +34,7 @@ def csv_entries(path: Path) -> list[Entry]:
             )
     labels = [cell_path(path, row, "labels") for row in rows]
     listed: dict[tuple[Path, ...], Entry] = {}
-    for row, name, file in zip(rows, _row_names(rows, labels), labels, strict=True):
+    for row, name, file in zip(rows, row_names(rows, labels), labels, strict=True):
         coverage = cell_path(path, row, "coverage") if row.get("coverage") else None
         entry = Entry(name, file, _row_images(path, row), coverage, row.get("subject") or None)
         if listed.setdefault((file, *entry.images), entry) is not entry:
@@ -63,7 +63,7 @@ def cell_path(manifest: Path, row: Row, column: str) -> Path:
     return next(filter(os.path.exists, paths), paths[0])
 
 
-def _row_names(rows: list[Row], files: list[Path]) -> list[str]:
+def row_names(rows: list[Row], files: list[Path]) -> list[str]:
     given: dict[str, Row] = {}
     for row in rows:
         name = row.get("name")
