@@ -94,7 +94,7 @@ class _Worker:
         assert self.process.stdout
         if self.process.stdout.read(1):
             return "another run changed its outputs meanwhile. Run one batch at a time in a folder."
-        if (status := self.process.wait()) == -signal.SIGKILL:
+        if (status := self.process.wait()) == -9:  # SIGKILL, which Windows has no name for
             return "its process was killed. If memory ran out, allow more or use fewer --jobs."
         self.messages.seek(0)
         last = b"".join(self.messages.readlines()[-1:]).decode(errors="replace").strip()

@@ -13,7 +13,8 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import AtlasfuseError, UsageError, log
-from atlasfuse.io.atlas_sets import list_cases, list_targets
+from atlasfuse.io.atlas_sets import list_targets
+from atlasfuse.io.cases import case_files, list_cases, registered_cases, role_of
 from atlasfuse.io.outputs import check_outputs, check_outside, read_json
 from atlasfuse.io.paths import entries
 from atlasfuse.io.volumes import open_image
@@ -213,15 +214,14 @@ def _list(batch: Batch, common: Inputs) -> tuple[dict[str, Request], bool]:
                 "the atlases have no images, so they cannot be registered. "
                 "If they share the targets' space already, give --registered."
             )
-        targets = list_targets(batch.targets)
+        targets = list_targets(batch.targets, channels=len(common.atlases[0].images))
         return {name: replace(batch.paths, target=files) for name, files in targets.items()}, batch.registered
-    folders = [path for path in entries(batch.targets) if path.is_dir()] if batch.targets.is_dir() else []
-    if not any((folder / "labels").is_dir() for folder in folders):
+    if not (folders := registered_cases(batch.targets)):
         raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
     log.info("Taking %s as cases whose atlases are registered already.", batch.targets)
     return {
         folder.name: replace(
-            batch.paths, target=[list_cases(folder).get("target", folder / "target.nii.gz")], atlases=folder
+            batch.paths, target=case_files(folder)[0] or [folder / "target.nii.gz"], atlases=folder
         )
         for folder in folders
     }, True
@@ -250,15 +250,11 @@ def _check_apart(batch: Batch) -> None:
     sets = {path.resolve() for path in (batch.targets, batch.paths.atlases) if path}
     masks = [batch.paths.mask, *(zone for _, zone in batch.paths.exclude)]
     read_whole = {path.resolve() for path in masks if path}
-    if batch.targets.is_dir() and not any(map(_has_role, entries(batch.targets))):
+    if batch.targets.is_dir() and not any(map(role_of, entries(batch.targets))):
         read_whole.add(batch.targets.resolve())
     for output in batch.outputs_of("x").files():
         folder = output.parent.resolve()
-        if read_whole & {folder, folder.parent} or (folder.parent in sets and _has_role(folder)):
+        if read_whole & {folder, folder.parent} or (folder.parent in sets and role_of(folder)):
             raise AtlasfuseError(
                 f"outputs in {output.parent} would be taken for inputs by the next run. Write them elsewhere."
             )
-
-
-def _has_role(path: Path) -> bool:
-    return path.name.lower().removesuffix("tr") in ("images", "labels", "coverage")

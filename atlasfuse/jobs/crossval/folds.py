@@ -8,8 +8,8 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Grid, Source
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.atlas_sets import list_cases, open_atlases
-from atlasfuse.io.paths import entries
+from atlasfuse.io.atlas_sets import open_atlases
+from atlasfuse.io.cases import case_files, registered_cases
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 
@@ -34,16 +34,10 @@ class Folds:
 
 def open_folds(path: Path) -> Folds:
     """Check every header."""
-    folders = [entry for entry in entries(path) if entry.is_dir()] if path.is_dir() else []
-    cases = [
-        folder
-        for folder in folders
-        if any(e.name.lower().startswith(("truth", "target")) for e in entries(folder))
-    ]
-    if not cases or any(folder.name.lower() in ("labels", "labelstr") for folder in folders):
+    if not (cases := registered_cases(path)):
         return _leave_one_out(path, open_atlases(path))
     folds, problems = [], []
-    for folder in sorted(cases):
+    for folder in cases:
         try:
             folds.append(_registered_case(folder))
         except AtlasfuseError as error:
@@ -81,10 +75,9 @@ def _same_voxels(grid: Grid, other: Grid) -> bool:
 
 
 def _registered_case(folder: Path) -> Fold:
-    files = {name.lower(): file for name, file in list_cases(folder).items()}
-    if "truth" not in files:
+    channels, labels = case_files(folder)
+    if labels is None:
         raise AtlasfuseError(f"{folder} has no truth. Add its labels, as truth.nii.gz or in another format.")
-    channels = [name for name in files if name.rstrip("0123456789") in ("target", "target_")]
-    target = [open_image(files[name]) for name in sorted(channels)]
-    truth = open_segmentation(files["truth"], reference=target[0].grid if target else None)
+    target = list(map(open_image, channels))
+    truth = open_segmentation(labels, reference=target[0].grid if target else None)
     return Fold(folder.name, Inputs(target, open_atlases(folder)), truth)

@@ -1,20 +1,17 @@
 """Which result goes with which truth: files, folders of cases, or folders of masks."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from atlasfuse.core.structures import Segmentation
-from atlasfuse.core.volume import Source, Volume, union_box
+from atlasfuse.core.volume import Source, Volume
 from atlasfuse.errors import AtlasfuseError, UsageError, log
-from atlasfuse.evaluate.overlap import dice_per_label
-from atlasfuse.io.atlas_sets import list_cases, list_targets
-from atlasfuse.io.labels import read_mask
-from atlasfuse.io.paths import is_dicom, stem
-from atlasfuse.io.segmentations import open_segmentation
-from atlasfuse.io.volumes import open_header, open_image
+from atlasfuse.io.atlas_sets import list_targets
+from atlasfuse.io.cases import holds_one_case, list_cases
+from atlasfuse.io.paths import stem
+from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
 from atlasfuse.report.findings import some
 
@@ -77,13 +74,13 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
     all_folders = all(path.is_dir() for path in (*results, truth))
     if folders == "cases" and not all_folders:
         raise UsageError("--folders cases needs a folder for each result and for the truth.")
-    if not all_folders or folders == "masks" or (folders == "auto" and _holds_one_case(truth)):
+    if not all_folders or folders == "masks" or (folders == "auto" and holds_one_case(truth)):
         pairing.add(stem(results[0] if len(results) == 1 else truth), truth, named, target)
         return pairing
     truths, listed = list_cases(truth), {method: list_cases(folder) for method, folder in named.items()}
     if not truths:
         raise AtlasfuseError(f"{truth} holds no label files. Give the folder that has one for each case.")
-    images = list_targets(target) if target else {}
+    images = list_targets(target, names=truths) if target else {}
     for method, cases in listed.items():
         pairing.files += cases.values()
         pairing.problems += [
@@ -104,29 +101,3 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
 def _on_grid(source: Source, truth: Source[Segmentation]) -> Source:
     source.grid.check_on(truth.grid, source.name, truth.name)
     return source
-
-
-def _holds_one_case(folder: Path) -> bool:
-    """Are the files the structures of one scan? They are if they are binary, on one lattice and unalike."""
-    files = list_cases(folder)
-    series = {re.sub(r"\d+", "0", name) for name in files}
-    dicom = all(path.is_file() and is_dicom(path) for path in files.values())
-    if dicom and len(files) < 2:
-        return True
-    try:
-        grid = open_segmentation(folder).grid
-        if dicom:  # a series with its RTSTRUCT
-            return True
-        if any(path.is_dir() for path in files.values()):
-            return False
-        if len(series) == 1 and re.match(r"(?!label_0$|segment_0$).*0", series.pop(), re.IGNORECASE):
-            return False  # case01, case02
-        first, *others = (read_mask(open_header(files[name]), 1) for name in {min(files), max(files)})
-    except AtlasfuseError:
-        return False
-    for other in others:  # the same structure of two people in a common space
-        box = grid.crop(union_box(volume.grid.box_in(grid) for volume in (first, other)))
-        if dice_per_label(*(volume.on(box).array for volume in (first, other))).get(1, 0) > 0.3:
-            return False
-    log.info("Reading %s as the masks of one case; --folders cases says otherwise.", folder)
-    return True
