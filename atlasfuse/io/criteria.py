@@ -32,7 +32,7 @@ _SYNONYMS = {
 _CELL = re.compile(
     r"(?P<bound>[<>]=?|[≤≥])?\s*\+?(?P<number>(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?)\s*(?P<unit>mm|%)?"
 )
-_BLANK = "", "-", "n/a", "na"
+_BLANK = "", "-", "na"
 
 
 def read_criteria(path: Path) -> list[Criterion]:

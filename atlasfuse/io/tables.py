@@ -12,6 +12,7 @@ from atlasfuse.io.outputs import write_text
 from atlasfuse.io.paths import check_file
 
 MAX_TABLE = 1 << 24  # bytes
+_MISSING = "n/a"  # as BIDS has it
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -41,8 +42,8 @@ def column_key(title: str) -> str:
 def read_table(path: Path, required: Sequence[str], synonyms: Mapping[str, str] = {}) -> list[Row]:
     """The rows under the first line that has the `required` columns, whichever separator it uses.
 
-    Columns are known by `column_key`, then renamed by `synonyms`. Cells are stripped, and '' where missing.
-    Blank rows and repeats of the header are dropped.
+    Columns are known by `column_key`, then renamed by `synonyms`. Cells are stripped, and '' where missing
+    or n/a. Blank rows and repeats of the header are dropped.
     """
     text = read_text(path)
 
@@ -82,7 +83,7 @@ def read_table(path: Path, required: Sequence[str], synonyms: Mapping[str, str] 
 def _parse(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        lines = [(reader.line_num, [_unguarded(cell.strip()) for cell in cells]) for cells in reader]
+        lines = [(reader.line_num, [_value(cell.strip()) for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise AtlasfuseError(
             f"{path}, line {reader.line_num} is not CSV: {error}. Check its quotes."
@@ -90,16 +91,21 @@ def _parse(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]
     return [(number, cells) for number, cells in lines if any(cells)]
 
 
-def _unguarded(cell: str) -> str:
+def _value(cell: str) -> str:
+    if cell.lower() == _MISSING:
+        return ""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
 
 
-def format_table(columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence[Any]]) -> str:
+def format_table(
+    columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence[Any]], tabs: bool = False
+) -> str:
     """CSV text. Numbers stay numbers; text that a spreadsheet would run as a formula gets an apostrophe."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text, delimiter="\t" if tabs else ",", lineterminator="\n")
     for row in (columns, *rows):
         cells = [row.get(column) for column in columns] if isinstance(row, Mapping) else row
+        cells = [_MISSING if tabs and cell in (None, "") else cell for cell in cells]
         writer.writerow(
             f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells
         )
@@ -109,5 +115,5 @@ def format_table(columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequ
 def write_table(
     path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence[Any]]
 ) -> None:
-    """Write rows, given by column name or in order, atomically. None is an empty cell."""
-    write_text(path, format_table(columns, rows))
+    """Write rows, given by column name or in order, atomically. None is an empty cell, or n/a in a .tsv."""
+    write_text(path, format_table(columns, rows, tabs=path.suffix.lower() == ".tsv"))

@@ -198,3 +198,9 @@ def test_text_stays_text_and_numbers_numbers(tmp_path):
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file))[1:] == [[n, "-1.5"] for n in ("'=1+1", "'-x", "'@a", *names[3:])]
     assert [row["name"] for row in read_table(tmp_path / "a.csv", ["name"])] == names
+
+
+def test_n_a_is_a_missing_value(tmp_path):
+    write_table(tmp_path / "t.tsv", ["labels", "subject"], [["a", None], ["b", "N/A"], [0, ""]])
+    assert (tmp_path / "t.tsv").read_text("utf-8") == "labels\tsubject\na\tn/a\nb\tN/A\n0\tn/a\n"
+    assert [row["subject"] for row in read_table(tmp_path / "t.tsv", ["labels"])] == ["", "", ""]
