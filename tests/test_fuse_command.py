@@ -73,7 +73,7 @@ def test_a_bad_file_is_named_and_the_old_output_stays(case, tmp_path, atlasfuse,
     out = tmp_path / "x.nii.gz"
     out.write_bytes(b"older")
     spoil(tmp_path / "set" / part / "a2.nii.gz")
-    done = atlasfuse("fuse", *case[2], "-o", out, "-q", status=1)
+    done = atlasfuse("fuse", *case[2], "-o", out, "-q", "--force", status=1)
     assert "a2" in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert out.read_bytes() == b"older"

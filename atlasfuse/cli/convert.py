@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, command
-from atlasfuse.cli.options import flatten_option, naming_options
+from atlasfuse.cli.options import flatten_option, force_option, naming_options
 from atlasfuse.runtime.workers import Workers
 
 
@@ -25,6 +25,7 @@ from atlasfuse.runtime.workers import Workers
 )
 @naming_options
 @flatten_option
+@force_option
 def convert(workers: Workers, **options: Any) -> None:
     """Convert an image or a segmentation to another format, without interpolation.
 

@@ -5,7 +5,7 @@ import click
 
 from atlasfuse.cli.common import PATH, command
 from atlasfuse.cli.evaluate import scoring_options
-from atlasfuse.cli.options import setting_options, take
+from atlasfuse.cli.options import force_option, setting_options, take
 from atlasfuse.runtime.workers import Workers
 
 
@@ -31,6 +31,7 @@ from atlasfuse.runtime.workers import Workers
     default=None,
     help="Register the atlases to each left-out scan.  [default: if the images are not on one grid]",
 )
+@force_option
 @scoring_options
 @setting_options
 def crossval(
@@ -39,6 +40,7 @@ def crossval(
     more: tuple[str, ...],
     output: Path,
     register: bool | None,
+    force: bool,
     workers: Workers,
     **options: Any,
 ) -> None:
@@ -54,6 +56,8 @@ def crossval(
 
     scoring = take(Scoring, options)
     settings = {name: value for name, value in options.items() if value is not None}
-    cohort, winner = cross_validate(atlases, [*methods, *more], settings, register, scoring, output, workers)
+    cohort, winner = cross_validate(
+        atlases, [*methods, *more], settings, register, scoring, output, workers, force
+    )
     click.echo(f"{summary_text(cohort)}\n\nBest by mean Dice: {cohort.ranking[0]}\n{winner}")
     check_complete(cohort)

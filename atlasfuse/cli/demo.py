@@ -3,12 +3,14 @@ from pathlib import Path
 import click
 
 from atlasfuse.cli.common import PATH, command
+from atlasfuse.cli.options import force_option
 from atlasfuse.runtime.workers import Workers
 
 
 @command
 @click.argument("folder", metavar="DIR", type=PATH)
-def demo(folder: Path, workers: Workers) -> None:
+@force_option
+def demo(folder: Path, force: bool, workers: Workers) -> None:
     """Run the whole job on a bundled synthetic head-and-neck CT.
 
     Copies the sample case to DIR/sample, fuses its atlases, and measures the result against its truth.
@@ -19,4 +21,4 @@ def demo(folder: Path, workers: Workers) -> None:
     """
     from atlasfuse.jobs.demo import run_demo
 
-    click.echo(run_demo(folder, workers))
+    click.echo(run_demo(folder, workers, force))

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, combined, command
-from atlasfuse.cli.options import atlas_options, take, target_option
+from atlasfuse.cli.options import atlas_options, force_option, take, target_option
 from atlasfuse.runtime.workers import Workers
 
 registration_options = combined(
@@ -25,6 +25,7 @@ registration_options = combined(
 @atlas_options
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The new atlas set.")
 @click.option("--select", type=click.IntRange(1), metavar="N", help="Keep only the N most similar atlases.")
+@force_option
 @registration_options
 def register(workers: Workers, output: Path, **options: Any) -> None:
     """Register atlases to a scan, and write them as an atlas set on its grid.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.io.outputs import atomic
+from atlasfuse.io.outputs import atomic, file_digest
 
 # Those whose arithmetic, or whose reading of a file, can reach a result.
 _LIBRARIES = "numpy scipy numba llvmlite scikit-learn PyMaxflow nibabel pynrrd SimpleITK pydicom"
@@ -27,11 +27,6 @@ def remembered(folder: Path, key: object, compute: Callable[[], Mapping[str, Arr
     with atomic(file) as temporary:
         np.savez(temporary, **arrays)  # type: ignore[arg-type]
     return arrays
-
-
-def file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def fingerprint(facts: object) -> str:

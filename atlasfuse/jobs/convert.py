@@ -11,11 +11,13 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.label_tables import read_aliases, read_label_table
-from atlasfuse.io.outputs import check_outputs
+from atlasfuse.io.outputs import check_kind, check_outputs
+from atlasfuse.io.ownership import holds_labels, owned, state_of
 from atlasfuse.io.segmentations import (
     check_overlap,
     check_segmentation_output,
     holds_overlap,
+    is_mask_folder,
     names_structures,
     open_segmentation,
     write_segmentation,
@@ -31,9 +33,13 @@ def convert_file(
     label_table: Path | None = None,
     aliases: Path | None = None,
     flatten: bool = False,
+    force: bool = False,
 ) -> None:
     """Between plain volumes the values are copied, be they intensities or labels."""
-    check_segmentation_output(output, reference=reference)
+    if is_mask_folder(output):
+        check_kind(output, "masks")
+    else:
+        check_segmentation_output(output, reference=reference)
     onto = open_image(reference) if reference else None
     tables = [path for path in (label_table, aliases) if path]
     labelled = tables or flatten or holds_overlap(output) or names_structures(source, scans_first=not onto)
@@ -49,7 +55,9 @@ def convert_file(
     meanings = read_aliases(aliases) if aliases else {}
     content = opened.read()
     if isinstance(content, Volume):
-        write_volume(output, _padded(content, grid))
+        # One image may replace another. Only labels are somebody's work.
+        with owned(output, force or (state_of(output) != "ours" and not holds_labels(output))) as temporary:
+            write_volume(temporary, _padded(content, grid))
         return
     layers = tuple(layer.trimmed() for layer in content.layers)
     [segmentation] = unify([replace(content, layers=layers)], table, meanings)
@@ -57,7 +65,8 @@ def convert_file(
         segmentation = replace(segmentation, layers=(label_map(segmentation),))
     elif clashes := overlaps(segmentation):
         check_overlap(output, clashes[0], segmentation.structures)
-    write_segmentation(output, _moved(segmentation, grid, source), reference=reference)
+    with owned(output, force, scan=reference) as temporary:
+        write_segmentation(temporary, _moved(segmentation, grid, source), reference=reference)
     if segmentation.named and not holds_overlap(output):
         for label, structure in described(segmentation).items():
             log.info("Label %d is %s.", label, structure.name)

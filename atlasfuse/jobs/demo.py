@@ -7,7 +7,8 @@ from pathlib import Path
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.errors import log
-from atlasfuse.io.outputs import atomic_folder, check_outputs
+from atlasfuse.io.outputs import check_kind, check_outputs
+from atlasfuse.io.ownership import check_replaceable, owned
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.evaluate.run import Scoring, evaluate_files
@@ -19,14 +20,17 @@ from atlasfuse.report.tables import rows_table
 from atlasfuse.runtime.workers import Workers
 
 
-def run_demo(folder: Path, workers: Workers) -> str:
+def run_demo(folder: Path, workers: Workers, force: bool = False) -> str:
     """Returns what to tell the user."""
     package = Path(__file__).parents[1]
     bundled = next(path for root in (package, package.parent) if (path := root / "sample_data").is_dir())
     sample, labels, report = folder / "sample", folder / "labels.nii.gz", folder / "report.html"
     target, names = sample / "target.nii.gz", sample / "label_names.csv"
-    check_outputs([], [], folders=[sample])
-    with atomic_folder(sample) as copy:
+    check_outputs([], [], folders=[sample], force=force)
+    check_kind(sample, "an atlas set")
+    for path in sample, labels:
+        check_replaceable(path, force)
+    with owned(sample, force) as copy:
         for file in filter(Path.is_file, bundled.rglob("*")):
             (copy / file.parent.relative_to(bundled)).mkdir(exist_ok=True)
             shutil.copyfile(file, copy / file.relative_to(bundled))
@@ -35,7 +39,8 @@ def run_demo(folder: Path, workers: Workers) -> str:
         log.info("$ atlasfuse %s", shlex.join(map(str, words)))
 
     announce("fuse", "--target", target, "--atlases", sample, "--label-table", names, "-o", labels)
-    fuse_files(Request([target], sample, label_table=names), Recipe(), OutputPaths(labels), workers)
+    request = Request([target], sample, label_table=names)
+    fuse_files(request, Recipe(), OutputPaths(labels, force=force), workers)
     truth, outputs = sample / "truth.nii.gz", [folder / "scores.csv", report]
     announce(
         "evaluate", labels, truth, "--target", target, "--label-table", names, "-o", outputs[0], "-o", report

@@ -7,13 +7,14 @@ import numpy as np
 from atlasfuse import __version__
 from atlasfuse.core.volume import Array, Grid
 from atlasfuse.errors import AtlasfuseError, collected_warnings
-from atlasfuse.io.outputs import atomic, atomic_folder, check_outputs, provenance_path, write_text
+from atlasfuse.io.outputs import atomic, check_kind, check_outputs, provenance_path, write_text
+from atlasfuse.io.ownership import check_replaceable, owned
 from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import write_segmentation
 from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.request import Request
-from atlasfuse.jobs.save import PROVENANCE_FORMAT, provenance_text
+from atlasfuse.jobs.save import PROVENANCE_FORMAT
 from atlasfuse.pipeline.align import Registration, describe, register
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world, warped_atlas
@@ -30,6 +31,7 @@ def register_files(
     work: Path | None = None,
     select: int | None = None,
     resolution: float | None = None,
+    force: bool = False,
 ) -> None:
     """Register, and replace the folder `output` whole."""
     with collected_warnings() as warnings:
@@ -37,22 +39,23 @@ def register_files(
         if extension(output):
             raise AtlasfuseError(f"{output} names a volume, but an atlas set is a folder. Name a folder.")
         others = [provenance_path(output), *([cache_folder(work)] if work else [])]
-        check_outputs(others, paths.files(inputs), folders=[output])
+        check_outputs(others, paths.files(inputs), folders=[output], force=force)
+        check_kind(output, "an atlas set")
+        check_replaceable(output, force)
         done = register(
             inputs.target, inputs.atlases, work=work, workers=workers, select=select, resolution=resolution
         )
-        with atomic_folder(output) as folder:
+        provenance = {
+            "format": PROVENANCE_FORMAT,
+            "version": __version__,
+            "inputs": paths.describe(inputs),
+            "registration": describe(done, select, resolution),
+        }
+        with owned(output, force, provenance, folder=True) as folder:
             kept = [each for each in done if each.final]
             rows = workers.map(lambda each: _write(each, inputs.reference.grid, folder), kept, "Saving")
             write_table(folder / "atlases.csv", list(rows[0]), rows)
-            provenance = {
-                "format": PROVENANCE_FORMAT,
-                "version": __version__,
-                "inputs": paths.describe(inputs),
-                "registration": describe(done, select, resolution),
-                "warnings": sorted(set(warnings)),
-            }
-            write_text(provenance_path(output), provenance_text(provenance))
+            provenance["warnings"] = sorted(set(warnings))
 
 
 def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, str | None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,10 +129,6 @@ def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] 
         "warnings": sorted({*warnings, *result.warnings}),
         **result.prepared.notes,
     }
-
-
-def provenance_text(provenance: Mapping[str, Any]) -> str:
-    return json.dumps(provenance, indent=2, ensure_ascii=False) + "\n"
 
 
 def save(

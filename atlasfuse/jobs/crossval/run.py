@@ -1,9 +1,8 @@
 """`crossval`: segments every fold with every method, keeps the results to resume from, and ranks them."""
 
-import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,15 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.evaluate.cohort import Cohort
 from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
-from atlasfuse.io.outputs import check_outputs, provenance_path, write_text
+from atlasfuse.io.outputs import check_outputs, provenance_path, read_json
+from atlasfuse.io.ownership import owned, state_of
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
-from atlasfuse.io.store import file_digest
 from atlasfuse.jobs.crossval.folds import Fold, Folds, open_folds
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial
 from atlasfuse.jobs.evaluate.run import Scoring, measure_cohort, save
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.resume import Digests
-from atlasfuse.jobs.save import describe, provenance_text
+from atlasfuse.jobs.save import describe
 from atlasfuse.pipeline.prepare import needs
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
@@ -38,6 +37,7 @@ def cross_validate(
     scoring: Scoring,
     output: Path,
     workers: Workers,
+    force: bool = False,
 ) -> tuple[Cohort, str]:
     """Returns the measurements and the command line of the best method."""
     found = open_folds(atlases)
@@ -49,7 +49,9 @@ def cross_validate(
     if register is None and not found.aligned:
         log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
     register = not found.aligned if register is None else register
-    runner = _Runner(contest.recipes, scoring, Alignment(output) if register else None, output, workers)
+    runner = _Runner(
+        contest.recipes, scoring, Alignment(output) if register else None, output, workers, force
+    )
     reports = [output / name for name in REPORTS]
     sources = [source for fold in found.folds for source in (fold.truth, *fold.inputs.sources())]
     files = {atlases, *scoring.files, *(file for source in sources for file in source.files)}
@@ -94,6 +96,7 @@ class _Runner:
     alignment: Alignment | None
     output: Path
     workers: Workers
+    force: bool
     digests: Digests = field(default_factory=Digests)
 
     def paths(self, fold: Fold, method: str) -> list[Path]:
@@ -118,9 +121,9 @@ class _Runner:
                 with _noted(problems, f"{fold.case}, {method}"):
                     result = run(job, self.recipes[method])
                     path = self.paths(fold, method)[result.prepared.named]
-                    write_segmentation(path, result.segmentation)
-                    provenance = describe(result, listed) | {"resume": [keys[method], file_digest(path)]}
-                    write_text(provenance_path(path), provenance_text(provenance))
+                    provenance = describe(result, listed) | {"resume": keys[method]}
+                    with owned(path, self.force, provenance) as temporary:
+                        write_segmentation(temporary, result.segmentation)
                     yield method, path
 
     def _key(self, fold: Fold, recipe: Recipe) -> str:
@@ -131,9 +134,8 @@ class _Runner:
 
     def _kept(self, fold: Fold, method: str, key: str) -> Path | None:
         for path in self.paths(fold, method):
-            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-                if json.loads(provenance_path(path).read_bytes())["resume"] == [key, file_digest(path)]:
-                    return path
+            if read_json(provenance_path(path)).get("resume") == key and state_of(path) == "ours":
+                return path
         return None
 
 
