@@ -30,8 +30,8 @@ def test_a_voxel_keeps_its_place_in_the_world(axes, signs, shift):
         assert moved[index] == (volume.array[tuple(source)] if inside else 0)
 
 
-def test_another_lattice_is_refused_with_its_distance():
-    with pytest.raises(AtlasfuseError, match=r"a.nii is not on the grid.* 2.5 mm"):
+def test_another_lattice_is_refused_with_its_cause():
+    with pytest.raises(AtlasfuseError, match=r"a.nii is not on the grid.* 1.25 x 1 x 1 mm, not 1 x 1 x 1"):
         Grid((11, 4, 4), np.diag([1.25, 1, 1, 1])).check_on(Grid((11, 4, 4), np.eye(4)), "a.nii")
 
 

@@ -23,6 +23,7 @@ from atlasfuse.io.segmentations import (
     write_segmentation,
 )
 from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.quality.headers import check_sides
 
 
 def convert_file(
@@ -49,6 +50,7 @@ def convert_file(
         else open_image(source, exact=True)
     )
     check_outputs([output], [*opened.files, *(onto.files if onto else ()), *tables])
+    check_sides([opened])
     grid = (onto or opened).grid
     opened.grid.check_on(grid, opened.name, str(reference), may_be_displaced=True)
     table = read_label_table(label_table) if label_table else {}

@@ -16,6 +16,7 @@ from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import PROVENANCE_FORMAT
 from atlasfuse.pipeline.align import Registration, describe, register
+from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world, warped_atlas
 from atlasfuse.runtime.workers import Workers
@@ -42,6 +43,8 @@ def register_files(
         check_outputs(others, paths.files(inputs), folders=[output], force=force)
         check_kind(output, "an atlas set")
         check_replaceable(output, force)
+        if any(source.grid.doubt for source in inputs.sources()):
+            read_labels(inputs, workers)  # refuses, if sides matter
         done = register(
             inputs.target, inputs.atlases, work=work, workers=workers, select=select, resolution=resolution
         )

@@ -6,6 +6,7 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.naming import unify
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.quality.headers import check_sides
 from atlasfuse.runtime.workers import Workers
 
 
@@ -24,6 +25,7 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
         elif _labelled(part) or not part.named:  # a label map that lacks a structure may speak against it
             atlases.append(atlas)
             segmentations.append(part)
+    check_sides([inputs.reference, *inputs.sources()], segmentations)
     return atlases, segmentations, left_out
 
 

@@ -13,6 +13,7 @@ from atlasfuse.io.cases import holds_one_case, list_cases
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
+from atlasfuse.quality.headers import check_sides
 from atlasfuse.report.findings import some
 
 
@@ -49,6 +50,7 @@ class Pairing:
             for method, path in results.items()
             if (source := self._attempt(partial(open_result, path, true)))
         }
+        check_sides([true, *opened.values()])
         self.trials.append(Trial(case, true, opened, image))
 
     def _attempt(self, open_: Callable[[], Source]) -> Source | None:
