@@ -46,6 +46,7 @@ def command(function: Callable[..., None]) -> click.Command:
         finally:
             signal.signal(signal.SIGTERM, previous)
             log.removeHandler(messages)
+            messages.sum_up()
 
     made = click.command()(run)
     threads_help = "Threads to use.  [default: all that Slurm and cgroups allow]"
@@ -62,17 +63,31 @@ def combined(*decorators: Decorator) -> Decorator:
 
 
 class _Messages(logging.Handler):
-    """Says each thing once."""
+    """Says each thing once. A remark that many files call for is made of the first, and summed up at last."""
 
     def __init__(self) -> None:
         super().__init__()
         self.said: set[str] = set()
+        self.remarks: dict[str, dict[Path, list[str]]] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if remark := getattr(record, "remark", None):
+            files = self.remarks.setdefault(remark.what, {})
+            files[remark.file] = remark.structures
+            if next(iter(files)) != remark.file:
+                return
         if text not in self.said:
             self.said.add(text)
             click.echo(text, err=True)
+
+    def sum_up(self) -> None:
+        for what, (_, *others) in ((what, files.items()) for what, files in self.remarks.items()):
+            if others:
+                names = ", ".join(sorted({name for _, own in others for name in own}))
+                click.echo(
+                    f"{len(others)} more file(s), such as {others[0][0]}, have {what}: {names}.", err=True
+                )
 
 
 class _Bars:

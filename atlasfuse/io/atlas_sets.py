@@ -7,8 +7,9 @@ from atlasfuse.core.structures import Atlas, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.ashs import ashs_entries
 from atlasfuse.io.cases import Entry, folder_entries, group_channels, list_cases, role_folders
+from atlasfuse.io.exports import exported_entries, exported_targets
 from atlasfuse.io.manifests import csv_entries, csv_targets, distinct_names
-from atlasfuse.io.paths import entries, extension, is_dicom, stem
+from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import labelled_extent, open_segmentation
 from atlasfuse.io.volumes import open_image
 
@@ -37,7 +38,7 @@ def open_atlases(
 
 def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
     if path.is_dir():
-        return folder_entries(path)
+        return exported_entries(path) or folder_entries(path)
     if extension(path):
         raise AtlasfuseError(
             f"{path} is one volume, not an atlas set. Give a folder, a CSV, or --atlas IMAGE LABELS."
@@ -63,10 +64,9 @@ def list_targets(
     """
     if not path.is_dir():
         targets = csv_targets(path)
-    elif any(map(is_dicom, entries(path))):
-        targets = {stem(path): (path,)}
     else:
-        cases = list_cases(role_folders(path).get("images", path))
+        folder = role_folders(path).get("images", path)
+        cases = exported_targets(folder) or list_cases(folder)
         targets = {name: (file,) for name, file in cases.items()}
         if names is None or not targets.keys() & set(names):
             targets = group_channels(cases, channels=channels)

@@ -9,7 +9,7 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Source, union_box
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.labels import read_mask
-from atlasfuse.io.paths import entries, extension, is_dicom, stem
+from atlasfuse.io.paths import entries, extension, holds_dicom, is_dicom, stem
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_header
 
@@ -47,7 +47,7 @@ def list_cases(folder: Path) -> dict[str, Path]:
 
 def _is_case(path: Path) -> bool:
     if path.is_dir():
-        return any(extension(file) or is_dicom(file) for file in entries(path))
+        return any(map(extension, entries(path))) or holds_dicom(path)
     return bool(extension(path))
 
 
@@ -124,7 +124,7 @@ def folder_entries(folder: Path) -> list[Entry]:
         if role_of(folder) != "labels":
             raise AtlasfuseError(
                 f"{folder} has no labels/ folder. An atlas set is a folder with images/ and labels/ paired "
-                "by file name, or a CSV with the columns image,labels."
+                "by file name, a DICOM export with structure sets, or a CSV with the columns image,labels."
             )
         folders = {"labels": folder}
     labels = list_cases(folders["labels"])

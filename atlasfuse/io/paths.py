@@ -23,7 +23,8 @@ def stem(path: Path) -> str:
     """The name without .nii.gz, .seg.nrrd and so on, with accents composed (macOS stores them apart)."""
     path = header_of(path)
     name = path.absolute().name
-    return unicodedata.normalize("NFC", name[: len(name) - len(extension(path))])
+    end = ".seg.dcm" if name.lower().endswith(".seg.dcm") else extension(path)
+    return unicodedata.normalize("NFC", name[: len(name) - len(end)])
 
 
 def header_of(path: Path) -> Path:
@@ -61,8 +62,16 @@ def is_dicom(path: Path) -> bool:
     if not path.is_file() or extension(header_of(path)):
         return extension(path) == ".dcm" and not path.is_dir()
     with path.open("rb") as file:
-        start = file.read(132)
-    return start[128:] == b"DICM" or start[:4] in (b"\x08\x00\x05\x00", b"\x08\x00\x08\x00")
+        start = file.read(512)
+    # Without a preamble, a file begins with group 2 or 8, and soon names its class.
+    return start[128:132] == b"DICM" or (start[:2] in (b"\2\0", b"\x08\0") and b"1.2.840.10008." in start)
+
+
+def holds_dicom(folder: Path) -> bool:
+    """Is there a DICOM file in it or below?"""
+    paths = entries(folder)
+    deeper = (path for path in paths if path.is_dir() and not folder.resolve().is_relative_to(path.resolve()))
+    return any(map(is_dicom, paths)) or any(map(holds_dicom, deeper))
 
 
 def check_file(path: Path) -> None:

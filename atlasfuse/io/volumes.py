@@ -12,7 +12,7 @@ from atlasfuse.io.formats import itk, mgh, nifti, nrrd
 from atlasfuse.io.formats.header import Header
 from atlasfuse.io.formats.streams import compressed, damaged
 from atlasfuse.io.outputs import write_chunks
-from atlasfuse.io.paths import check_file, entries, extension, header_of, is_dicom, stem
+from atlasfuse.io.paths import check_file, extension, header_of, is_dicom, stem
 
 __all__ = ["check_volume_output", "open_header", "open_image", "open_stack", "stem", "write_volume"]
 
@@ -61,10 +61,6 @@ def check_single(header: Header) -> None:
 
 def open_image(path: Path, *, exact: bool = False) -> Source[Volume]:
     """A 2D or 3D image file, or a DICOM series. `exact` keeps float64, which otherwise becomes float32."""
-    if path.is_dir() and not any(map(is_dicom, entries(path))):
-        raise AtlasfuseError(
-            f"{path} is a folder with no DICOM files directly in it. Give an image file or series."
-        )
     if path.is_dir() or is_dicom(path):
         from atlasfuse.io.dicom.series import open_series
 

@@ -10,6 +10,7 @@ from atlasfuse.core.volume import Source, Volume
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.atlas_sets import list_targets
 from atlasfuse.io.cases import holds_one_case, list_cases
+from atlasfuse.io.exports import exported_entries
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
@@ -76,13 +77,20 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
     all_folders = all(path.is_dir() for path in (*results, truth))
     if folders == "cases" and not all_folders:
         raise UsageError("--folders cases needs a folder for each result and for the truth.")
-    if not all_folders or folders == "masks" or (folders == "auto" and holds_one_case(truth)):
+    exported = {entry.name: entry for entry in exported_entries(truth)} if all_folders else {}
+    one_case = folders == "masks" or not all_folders
+    if folders == "auto" and all_folders:
+        one_patient = len(exported) == 1 and not exported.keys() & list_cases(results[0]).keys()
+        one_case = one_patient if exported else holds_one_case(truth)
+    if one_case:
         pairing.add(stem(results[0] if len(results) == 1 else truth), truth, named, target)
         return pairing
-    truths, listed = list_cases(truth), {method: list_cases(folder) for method, folder in named.items()}
+    truths = {name: entry.labels for name, entry in exported.items()} or list_cases(truth)
+    listed = {method: list_cases(folder) for method, folder in named.items()}
     if not truths:
         raise AtlasfuseError(f"{truth} holds no label files. Give the folder that has one for each case.")
-    images = list_targets(target, names=truths) if target else {}
+    scans = {name: entry.images for name, entry in exported.items()}
+    images = list_targets(target, names=truths) if target else scans
     for method, cases in listed.items():
         pairing.files += cases.values()
         pairing.problems += [
