@@ -115,6 +115,9 @@ force_option = click.option(
     help="Write a result that does not fit, or replace labels that atlasfuse did not write or that were "
     "edited since.",
 )
+add_to_option = click.option(
+    "--add-to", type=PATH, metavar="RS", help="The RTSTRUCT also holds this structure set's ROIs, untouched."
+)
 output_options = combined(
     click.option(
         "-o",
@@ -122,7 +125,7 @@ output_options = combined(
         type=PATH,
         required=True,
         metavar="LABELS",
-        help="A label map, a .seg.nrrd, a folder for masks, or a .dcm for an RTSTRUCT.",
+        help="A label map, a .seg.nrrd, a folder for masks, a .dcm for an RTSTRUCT, or a .seg.dcm.",
     ),
     click.option("--save-probabilities", type=PATH, metavar="DIR", help="One file per label, summing to 1."),
     click.option(
@@ -133,6 +136,7 @@ output_options = combined(
     ),
     click.option("--save-contours", type=PATH, metavar="FILE", help="The contours that refinement found."),
     click.option("--report", type=PATH, metavar="HTML", help="Pictures and quality of the result."),
+    add_to_option,
     flatten_option,
     force_option,
 )

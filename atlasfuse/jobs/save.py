@@ -47,6 +47,7 @@ class OutputPaths:
     save_uncertainty: Path | None = None
     save_contours: Path | None = None
     report: Path | None = None
+    add_to: Path | None = None  # a structure set whose ROIs the output holds too
     flatten: bool = False  # may overlapping structures go into one label map?
     force: bool = False  # write a misfit, or replace labels that are not ours or were edited
 
@@ -68,8 +69,8 @@ class OutputPaths:
     def check(self, request: Request, inputs: Inputs, recipe: Recipe) -> None:
         """Refuse, before any work, what could not be written."""
         self.check_recipe(recipe)
-        if not is_mask_folder(self.output):
-            check_segmentation_output(self.output, reference=request.scan)
+        if self.add_to or not is_mask_folder(self.output):
+            check_segmentation_output(self.output, reference=request.scan, add_to=self.add_to)
         for path in self.maps.values():
             check_volume_output(path)
         folders = {self.save_probabilities: "probabilities"} if self.save_probabilities else {}
@@ -149,8 +150,12 @@ def save(
     segmentation = result.segmentation
     if outputs.flatten:
         segmentation = replace(segmentation, layers=(result.labels,))
+    if outputs.add_to:
+        provenance = {**provenance, "inputs": {**provenance["inputs"], "add_to": str(outputs.add_to)}}
     with owned(outputs.output, outputs.force, provenance, target) as temporary:
-        write_segmentation(temporary, segmentation, reference=target)
+        write_segmentation(
+            temporary, segmentation, reference=target, add_to=outputs.add_to, probability=result.probability
+        )
 
 
 def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:
