@@ -19,6 +19,7 @@ from atlasfuse.pipeline.align import Registration, describe, register
 from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world, warped_atlas
+from atlasfuse.register.channels import on_shared_grids
 from atlasfuse.runtime.workers import Workers
 
 _TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -36,7 +37,7 @@ def register_files(
 ) -> None:
     """Register, and replace the folder `output` whole."""
     with collected_warnings() as warnings:
-        inputs = paths.open()
+        inputs = on_shared_grids(paths.open(), atlases_too=True)
         if extension(output):
             raise AtlasfuseError(f"{output} names a volume, but an atlas set is a folder. Name a folder.")
         others = [provenance_path(output), *([cache_folder(work)] if work else [])]

@@ -52,12 +52,14 @@ class Request(Generic[ImageT]):
 
     def open(self) -> Inputs:
         """Check every header."""
+        table = read_label_table(self.label_table) if self.label_table else {}
+        listed = self.atlases or self.atlas
         inputs = Inputs(
             [image_source(image, "the target") for image in self.target],
-            open_atlases(self.atlases, self.atlas) if self.atlases or self.atlas else _atlases(self.pairs),
+            open_atlases(self.atlases, self.atlas, table) if listed else _atlases(self.pairs),
             image_source(self.mask, "the mask") if self.mask else None,
             [(label, image_source(zone, f"the mask that excludes {label}")) for label, zone in self.exclude],
-            read_label_table(self.label_table) if self.label_table else {},
+            table,
             read_aliases(self.aliases) if self.aliases else {},
             # Given probabilities are the patient's own, so a target volume among them is wanted.
             selection=Selection(self.structures or ["all"] * bool(self.probabilities), self.skip),

@@ -20,6 +20,7 @@ from atlasfuse.pipeline.prepare import Prepared, needs, prepare
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.stages import score_case
 from atlasfuse.quality.survey import Survey
+from atlasfuse.register.channels import on_shared_grids
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
@@ -67,6 +68,7 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
         raise UsageError("--roi is for atlases that are not registered. Leave out one or the other.")
     if (inputs.roi or job.alignment) and inputs.target and inputs.atlases:
         inputs, notes = _with_chosen_structures(job)
+    inputs = on_shared_grids(inputs, atlases_too=bool(inputs.roi or job.alignment))
     if inputs.roi:
         from atlasfuse.register.locate import shifted_atlases
 
