@@ -3,7 +3,13 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, command
-from atlasfuse.cli.options import flatten_option, force_option, naming_options
+from atlasfuse.cli.options import (
+    add_to_option,
+    flatten_option,
+    force_option,
+    naming_options,
+    selection_options,
+)
 from atlasfuse.runtime.workers import Workers
 
 
@@ -15,7 +21,7 @@ from atlasfuse.runtime.workers import Workers
     type=PATH,
     required=True,
     metavar="OUTPUT",
-    help="A volume, a .seg.nrrd, a folder for masks, or a .dcm for an RTSTRUCT.",
+    help="A volume, a .seg.nrrd, a folder for masks, a .dcm for an RTSTRUCT, or a .seg.dcm.",
 )
 @click.option(
     "--reference",
@@ -24,6 +30,8 @@ from atlasfuse.runtime.workers import Workers
     help="The image whose grid the output takes: for an RTSTRUCT, the DICOM series that it is drawn on.",
 )
 @naming_options
+@selection_options
+@add_to_option
 @flatten_option
 @force_option
 def convert(workers: Workers, **options: Any) -> None:

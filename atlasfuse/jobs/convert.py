@@ -1,5 +1,6 @@
 """One image or segmentation from one format to another."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from atlasfuse.core.layers import label_map, overlaps
 from atlasfuse.core.naming import described, unify
+from atlasfuse.core.selection import Selection, without
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
@@ -18,6 +20,7 @@ from atlasfuse.io.segmentations import (
     check_segmentation_output,
     holds_overlap,
     is_mask_folder,
+    is_rtstruct_output,
     names_structures,
     open_segmentation,
     write_segmentation,
@@ -33,17 +36,24 @@ def convert_file(
     reference: Path | None = None,
     label_table: Path | None = None,
     aliases: Path | None = None,
+    structures: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    add_to: Path | None = None,
     flatten: bool = False,
     force: bool = False,
 ) -> None:
-    """Between plain volumes the values are copied, be they intensities or labels."""
-    if is_mask_folder(output):
+    """Between plain volumes the values are copied, be they intensities or labels.
+
+    The structures are the patient's own, so target volumes and the couch are kept unless they are skipped.
+    """
+    if is_mask_folder(output) and not add_to:
         check_kind(output, "masks")
     else:
-        check_segmentation_output(output, reference=reference)
+        check_segmentation_output(output, reference=reference, add_to=add_to)
     onto = open_image(reference) if reference else None
     tables = [path for path in (label_table, aliases) if path]
-    labelled = tables or flatten or holds_overlap(output) or names_structures(source, scans_first=not onto)
+    labelled = tables or structures or skip or flatten
+    labelled = labelled or holds_overlap(output) or names_structures(source, scans_first=not onto)
     opened = (
         open_segmentation(source, reference=onto.grid if onto else None)
         if labelled
@@ -63,15 +73,30 @@ def convert_file(
         return
     layers = tuple(layer.trimmed() for layer in content.layers)
     [segmentation] = unify([replace(content, layers=layers)], table, meanings)
+    if structures or skip:
+        segmentation = _chosen(segmentation, Selection(structures or ["all"], skip))
     if flatten:
         segmentation = replace(segmentation, layers=(label_map(segmentation),))
     elif clashes := overlaps(segmentation):
         check_overlap(output, clashes[0], segmentation.structures)
     with owned(output, force, scan=reference) as temporary:
-        write_segmentation(temporary, _moved(segmentation, grid, source), reference=reference)
+        write_segmentation(temporary, _moved(segmentation, grid, source), reference=reference, add_to=add_to)
+    if segmentation.landmarks and not is_rtstruct_output(output):
+        names = ", ".join(landmark.structure.name for landmark in segmentation.landmarks)
+        log.warning(f"{output} cannot hold points, so it lacks {names}. An RTSTRUCT (.dcm) can.")
     if segmentation.named and not holds_overlap(output):
         for label, structure in described(segmentation).items():
             log.info("Label %d is %s.", label, structure.name)
+
+
+def _chosen(segmentation: Segmentation, selection: Selection) -> Segmentation:
+    """Points are chosen by name, like the rest."""
+    points = dict(enumerate(segmentation.landmarks, -len(segmentation.landmarks)))
+    known = described(segmentation) | {label: landmark.structure for label, landmark in points.items()}
+    selection.check(known)
+    dropped = selection.left_out(known)
+    kept = tuple(landmark for label, landmark in points.items() if label not in dropped)
+    return replace(without(segmentation, dropped), landmarks=kept)
 
 
 def _padded(volume: Volume, grid: Grid) -> Volume:

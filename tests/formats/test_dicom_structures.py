@@ -220,3 +220,27 @@ def test_we_read_highdicoms_seg(tmp_path, kind):
     assert_equal(masks_of(open_segmentation(tmp_path / "theirs").read()), masks)
     with refused("theirs", "not on the grid"):
         open_segmentation(tmp_path / "theirs", reference=Grid(SHAPE, UPRIGHT * [1.3, 1, 1, 1])).read()
+
+
+def test_convert_keeps_all_unless_told_and_carries_points(tmp_path, slices):
+    rois = {"Cord": squares([1]), "PTV": squares([2]), "Iso": [contour([(1, 2.25, 3.5)], "POINT")]}
+    theirs = structure_set(slices, rois, {"PTV": "PTV", "Iso": "ISOCENTER"})
+    source = store(tmp_path / "rs.dcm", theirs)
+
+    def converted(name, *options):
+        cli("convert", source, "--reference", tmp_path / "ct", "-o", tmp_path / name, *options)
+        return pydicom.dcmread(tmp_path / name)
+
+    def names(dataset):
+        return [roi.ROIName for roi in dataset.StructureSetROISequence]
+
+    whole = converted("a.dcm")
+    assert (
+        names(whole) == list(rois) and whole.RTROIObservationsSequence[2].RTROIInterpretedType == "ISOCENTER"
+    )
+    assert whole.ROIContourSequence[2].ContourSequence[0].ContourData == rois["Iso"][0].ContourData
+    assert names(converted("b.dcm", "--skip", "P*,iso")) == ["Cord"]
+    assert names(converted("c.dcm", "--structures", "cord", "--add-to", source)) == [*rois, "Cord_auto"]
+    assert "cannot hold points, so it lacks Iso" in cli("convert", source, "-o", tmp_path / "masks")
+    assert "RTSTRUCT" in cli("convert", source, "--add-to", source, "-o", tmp_path / "masks", status=2)
+    assert not errors_in(tmp_path / "a.dcm")
