@@ -25,7 +25,7 @@ PACKED = {"gzip": gzip.compress(RAW), "zlib": zlib.compress(RAW)}
     "name, header, body",
     [
         ("words.nrrd", PLACED.replace("LPS", "right anterior superior") + "\n", RAW),
-        ("joined-words.nrrd", PLACED.replace("LPS", "LeftAnteriorSuperior") + "\n", RAW),
+        ("joined-words.nrrd", PLACED.replace("LPS", "RightAnteriorSuperior") + "\n", RAW),
         (
             "capitals.nrrd",
             PLACED.replace("little", "BIG").replace("sizes", "Sizes") + "\n",
@@ -57,6 +57,12 @@ def test_voxels_and_geometry_are_those_of_itk(tmp_path, name, header, body):
     assert np.array_equal(array, ramp()[..., :: -1 if "back" in name else 1])
     assert np.array_equal(source.read().array, array) and np.allclose(source.grid.affine, affine)
     assert len(source.files) == (1 if body else 8)
+
+
+def test_the_space_las_is_as_its_name_says(tmp_path):
+    """SimpleITK 2.4 misreads it."""
+    (tmp_path / "a.nrrd").write_bytes(PLACED.replace("LPS", "LAS").encode() + b"\n" + RAW)
+    assert np.allclose(open_image(tmp_path / "a.nrrd").grid.affine @ [1, 1, 1, 1], [-12, 23, 34, 1])
 
 
 def test_axis_maxs_give_the_spacing(tmp_path):
