@@ -13,7 +13,7 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.label_tables import read_aliases, read_label_table
-from atlasfuse.io.outputs import check_kind, check_outputs
+from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path
 from atlasfuse.io.ownership import holds_labels, owned, state_of
 from atlasfuse.io.segmentations import (
     check_overlap,
@@ -67,9 +67,7 @@ def convert_file(
     meanings = read_aliases(aliases) if aliases else {}
     content = opened.read()
     if isinstance(content, Volume):
-        # One image may replace another. Only labels are somebody's work.
-        with owned(output, force or (state_of(output) != "ours" and not holds_labels(output))) as temporary:
-            write_volume(temporary, _padded(content, grid))
+        _write_plain(output, _padded(content, grid), force)
         return
     layers = tuple(layer.trimmed() for layer in content.layers)
     [segmentation] = unify([replace(content, layers=layers)], table, meanings)
@@ -87,6 +85,16 @@ def convert_file(
     if segmentation.named and not holds_overlap(output):
         for label, structure in described(segmentation).items():
             log.info("Label %d is %s.", label, structure.name)
+
+
+def _write_plain(output: Path, volume: Volume, force: bool) -> None:
+    """One image may replace another. Only labels, which are never negative, need a record of their owner."""
+    free = not holds_labels(output)
+    if free and volume.array[..., 0].min() < 0 and not provenance_path(output).exists():
+        write_volume(output, volume)
+        return
+    with owned(output, force or (free and state_of(output) != "ours")) as temporary:
+        write_volume(temporary, volume)
 
 
 def _chosen(segmentation: Segmentation, selection: Selection) -> Segmentation:

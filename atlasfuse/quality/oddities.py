@@ -134,6 +134,6 @@ def _entries(inventory: Inventory) -> Iterator[Oddity]:
             yield Oddity(patient, (), "The header does not tell left from right")
         yield from (Oddity(patient, (k,), "Empty") for k in patient.empty if k in inventory.structures)
         first: dict[bytes, int] = {}
-        for label, drawn in patient.drawn.items():
+        for label, drawn in sorted(patient.drawn.items()):
             if label in inventory.structures and first.setdefault(drawn.digest, label) != label:
                 yield Oddity(patient, (first[drawn.digest], label), "The same voxels under two names")

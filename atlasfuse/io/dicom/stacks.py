@@ -220,7 +220,7 @@ def _planes(path: Path, slices: list[tuple[File, Slice]], heights: Array) -> Arr
     usual = float(np.sort(gaps)[(gaps.size - 1) // 2])
     # The finest spacing that lasts for three slices, and not the odd gap where two blocks meet.
     lasting = gaps[1:][np.abs(np.diff(gaps)) < SLICE_TOLERANCE * gaps[1:]]
-    finest = float(np.median(lasting[lasting < 1.2 * lasting.min()])) if lasting.size else usual
+    finest = float(lasting[lasting < 1.2 * lasting.min()].mean()) if lasting.size else usual
     span = heights[-1] - heights[0]
     for count in (len(gaps), max(round(span / finest), 1)):
         planes = (heights - heights[0]) / span * count
