@@ -19,7 +19,7 @@ from atlasfuse.cli.register import registration_options
 from atlasfuse.errors import UsageError
 from atlasfuse.runtime.workers import Workers
 
-_FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "masks")
+_FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "masks", "bids")
 _EXTRAS = {
     "--save-probabilities": "probabilities",
     "--save-uncertainty": "uncertainty",
@@ -46,7 +46,18 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
     type=PATH,
     required=True,
     metavar="DIR_OR_CSV",
-    help="The scans to label, or a folder of cases that each hold a target and its registered atlases.",
+    help="The scans to label, a BIDS study, or a folder of cases that each hold a target and its registered "
+    "atlases.",
+)
+@click.option(
+    "--participant", "--participant-label", multiple=True, metavar="A,B", help="Of a BIDS study, only these."
+)
+@click.option("--session", multiple=True, metavar="A,B", help="Of a BIDS study, only these sessions.")
+@click.option(
+    "--suffix",
+    multiple=True,
+    metavar="A,B",
+    help="A BIDS study's scan for each channel, such as T1w or acq-tse_T2w.  [default: as the atlases]",
 )
 @atlas_options
 @click.option("--registered", is_flag=True, help="The atlases share the targets' space: fuse, and no more.")
@@ -70,7 +81,13 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
 @click.option("--jobs", type=click.IntRange(1), metavar="N", help="The most targets to work on at once.")
 @_slurm_option("--partition", "NAME", r"[\w.,-]+", "Slurm's partition.")
 @_slurm_option("--account", "NAME", r"[\w.@-]+", "Slurm's account.")
-@_slurm_option("--time", "TIME", r"(\d+-)?\d+(:\d+){0,2}", "Slurm's limit per target: 30 or 2:00:00.", "120")
+@_slurm_option(
+    "--time",
+    "TIME",
+    r"(?i)(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE",
+    "Slurm's limit per target: 30 or 2:00:00.",
+    "120",
+)
 @_slurm_option("--memory", "SIZE", r"(?i)\d+([KMGT]B?)?", "Slurm's memory per target: 8G or 500M.", "8G")
 @_slurm_option("--cpus", "N", r"[1-9]\d*", "Slurm's processors per target.", "--threads, or 2")
 @click.option("--dry-run", is_flag=True, help="List what would be done, and change nothing.")
@@ -88,22 +105,28 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
     recipe = take_recipe(options)
     from atlasfuse.jobs.batch import run as job
     from atlasfuse.jobs.batch.executors import Executor, Local
-    from atlasfuse.jobs.batch.plan import Batch, plan
+    from atlasfuse.jobs.batch.plan import plan
+    from atlasfuse.jobs.batch.scheduler import Scheduler
     from atlasfuse.jobs.batch.slurm import Slurm
+    from atlasfuse.jobs.batch.study import Filters
+    from atlasfuse.jobs.batch.targets import Batch
     from atlasfuse.jobs.request import Request
     from atlasfuse.jobs.save import OutputPaths
     from atlasfuse.register.settings import Alignment
 
-    resources = {name: value for name in Slurm.RESOURCES if (value := options.pop(name)) is not None}
+    resources = {name: value for name in Scheduler.RESOURCES if (value := options.pop(name)) is not None}
     if resources and executor != "slurm":
         raise UsageError(f"--{next(iter(resources))} is for --executor slurm.")
     paths, outputs = take(Request, options), take(OutputPaths, options)
-    alignment = take(Alignment, options)
-    request = Batch(paths=paths, recipe=recipe, outputs=outputs, alignment=alignment, **options)
+    alignment, filters = take(Alignment, options), take(Filters, options)
+    request = Batch(
+        paths=paths, recipe=recipe, outputs=outputs, alignment=alignment, filters=filters, **options
+    )
     runner: Executor = Local(workers.threads, jobs)
     if executor == "slurm":
         given = click.get_current_context().params["threads"]
-        runner = Slurm(outputs.output / "slurm", jobs, **{"cpus": str(given or 2), **resources})
+        resources = {"cpus": str(given or 2), **resources}
+        runner = Slurm(Scheduler(outputs.output.resolve() / "slurm", **resources), jobs)
     cases = plan(request, workers, save=not dry_run)
     if dry_run:
         click.echo(job.preview(cases), nl=False)

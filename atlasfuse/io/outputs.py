@@ -91,14 +91,14 @@ def check_outputs(
                 f"the output {path} lies in the input folder {sources[_identity(real.parent)]}, "
                 "and would become part of it. Write it elsewhere."
             )
-    for path in paths:
-        if path in folders or (path / CONTENTS).exists():
-            real = _real(path)
-            for other in (*sources.values(), *(paths if path in folders else ())):
-                if real in _real(other).parents:
-                    raise AtlasfuseError(
-                        f"the output folder {path} is replaced whole, and {other} lies in it. Part them."
-                    )
+    whole = {_real(path): path for path in paths if path in folders or (path / CONTENTS).exists()}
+    written = set(paths)
+    for other in (*sources.values(), *paths) if whole else ():
+        for path in (whole[up] for up in _real(other).parents if up in whole):
+            if path in folders or other not in written:
+                raise AtlasfuseError(
+                    f"the output folder {path} is replaced whole, and {other} lies in it. Part them."
+                )
     for folder in folders:
         check_folder(folder, strangers(folder) if force else ())
 

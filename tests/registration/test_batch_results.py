@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from batch_cases import cli, in_this_process
 from registration_cases import rows, statuses, write_set
 
-from atlasfuse.cli import main
 from atlasfuse.core.volume import Volume
 from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.jobs.batch import executors, task
@@ -19,21 +18,10 @@ OUT = Path("out")
 
 @pytest.fixture(autouse=True)
 def _cohort(tmp_path, monkeypatch):
-    def in_this_process(self, tasks):
-        for each in tasks:
-            each.run(1)
-            yield each, ""
-
     monkeypatch.setattr(executors.Local, "run", in_this_process)
     monkeypatch.chdir(tmp_path)
     write_set(Path("atlases"), "abc", shifted=False)
     write_set(Path("targets"), "pq", 5, shifted=False)
-
-
-def cli(*words, status=0):
-    done = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done.output
 
 
 def batch(*more, status=0):

@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.naming import matching, unify
 from atlasfuse.core.structures import Atlas, Structure
 from atlasfuse.io.segmentations import names_structures
 from atlasfuse.jobs.batch.records import read_state, write_state
-from atlasfuse.jobs.request import Request
-
-
-@dataclass(frozen=True)
-class Numbered(Request):
-    """A request whose structures have their values already."""
-
-    values: Mapping[int, str] = field(default_factory=dict)
-
-    def open(self) -> Inputs:
-        inputs = super().open()
-        table = {value: Structure(name) for value, name in self.values.items()}
-        return replace(inputs, table=table | dict(inputs.table))
 
 
 class Numbering:

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,12 @@ class Record:
 def records(folder: Path) -> list[Record]:
     files = (folder / STATE / "cases").glob("[!.]*.json")
     return [Record(folder, name) for name in sorted(file.name.removesuffix(".json") for file in files)]
+
+
+def refresh(path: Path) -> None:
+    """NFS remembers what a name stood for, or that it was missing, until its folder is opened."""
+    with suppress(OSError):
+        os.scandir(path.parent).close()
 
 
 def write_state(path: Path, state: dict[str, Any]) -> None:

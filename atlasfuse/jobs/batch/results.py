@@ -11,6 +11,7 @@ from typing import Any
 from atlasfuse.core.naming import structure_key
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.columns import rounded
+from atlasfuse.io import bids
 from atlasfuse.io.outputs import namesakes, provenance_path, read_json
 from atlasfuse.io.ownership import state_of, volumes_of
 from atlasfuse.io.paths import stem
@@ -67,8 +68,8 @@ def list_results(folder: Path) -> list[Outcome]:
 
 def _written(folder: Path) -> Iterator[Path]:
     """The labels that have a provenance, directly in the folder or where BIDS puts them."""
-    for place in "", "sub-*/anat/", "sub-*/ses-*/anat/":
-        for file in sorted(folder.glob(f"{place}[!.]*.atlasfuse.json")):
+    for place in ".", *bids.PLACES:
+        for file in sorted(folder.glob(f"{place}/[!.]*.atlasfuse.json")):
             if "structures" in read_json(file):
                 name = file.name.removesuffix(".atlasfuse.json").removesuffix(".folder")
                 paths = (file.with_name(name), *namesakes(file.with_name(name)))

@@ -8,9 +8,11 @@ from contextlib import closing
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.outputs import provenance_path, read_json
 from atlasfuse.io.tables import format_table
+from atlasfuse.jobs.batch.derivative import describe_derivative
 from atlasfuse.jobs.batch.executors import Executor
-from atlasfuse.jobs.batch.plan import Batch, BatchCase
-from atlasfuse.jobs.batch.results import list_results, write_summary
+from atlasfuse.jobs.batch.plan import BatchCase
+from atlasfuse.jobs.batch.results import Outcome, list_results, write_summary
+from atlasfuse.jobs.batch.targets import Batch
 from atlasfuse.runtime.workers import Workers
 
 
@@ -19,10 +21,10 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
     tasks = [case.task for case in cases if case.task and not case.done]
     log.info("%d of %d target(s) are up to date.", sum(case.done for case in cases), len(cases))
     try:
-        write_summary(list_results(batch.folder), batch.summary)  # so that no earlier one outlives a kill
+        _summarise(batch)  # so that no earlier summary outlives a kill
         with closing(executor.run(tasks)) as endings:
             for count, (task, cause) in enumerate(endings, 1):
-                if task.waiting():
+                if task.waiting() or not (task.error() or task.complete()):
                     task.fail(cause)
                 provenance = read_json(provenance_path(task.outputs.output))
                 for message in [f"failed: {e}"] if (e := task.error()) else provenance.get("warnings", ()):
@@ -30,8 +32,7 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
                 if workers.progress:
                     workers.progress("Targets", count, len(tasks))
     finally:
-        outcomes = list_results(batch.folder)
-        write_summary(outcomes, batch.summary)
+        outcomes = _summarise(batch)
     names = {case.name for case in cases}
     if edited := [each.name for each in outcomes if each.status == "edited" and each.name in names]:
         log.info("%d result(s) were edited and are kept, such as %s.", len(edited), edited[0])
@@ -40,6 +41,14 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
     errors = {each.name: each.message or each.status for each in outcomes if not each.valid}
     raise_failures(cases, errors, f" The others are complete; see {batch.summary}.")
     log.info("All are labelled. %s lists the structures, worst first.", batch.summary)
+
+
+def _summarise(batch: Batch) -> list[Outcome]:
+    outcomes = list_results(batch.folder)
+    if batch.format == "bids":
+        describe_derivative(batch.folder, outcomes, batch.outputs.extras())
+    write_summary(outcomes, batch.summary)
+    return outcomes
 
 
 def preview(cases: Sequence[BatchCase]) -> str:

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.structures import Structure
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.outputs import file_digest, provenance_path, read_json
 from atlasfuse.io.ownership import state_of
-from atlasfuse.jobs.batch.records import STATE, Record
+from atlasfuse.jobs.batch.records import STATE, Record, refresh
 from atlasfuse.jobs.fuse import fuse_files
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import OutputPaths
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
+
+
+@dataclass(frozen=True)
+class TaskRequest(Request):
+    """A request with what was settled for the whole cohort."""
+
+    values: Mapping[int, str] = field(default_factory=dict)  # of named structures
+    channels: tuple[int, ...] | None = None  # of the atlases, if not all are used
+
+    def open(self) -> Inputs:
+        inputs = super().open()
+        atlases = inputs.atlases
+        if self.channels is not None and atlases[0].images:
+            atlases = [replace(a, images=tuple(a.images[i] for i in self.channels)) for a in atlases]
+        table = {value: Structure(name) for value, name in self.values.items()}
+        return replace(inputs, atlases=atlases, table=table | dict(inputs.table))
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Task:
 
     def waiting(self) -> bool:
         """Is this work asked for, and neither done nor failed?"""
+        refresh(self.record.path)
         record = self.record.read()
         return record.get("fingerprint") == self.fingerprint and bool(record.get("pending"))
 

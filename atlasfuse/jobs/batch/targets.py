@@ -1,0 +1,142 @@
+"""The options of a batch, and the inputs and outputs that they give each target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.io import bids
+from atlasfuse.io.atlas_sets import list_targets
+from atlasfuse.io.bids_labels import Labels, paired
+from atlasfuse.io.cases import case_files, list_cases, registered_cases, role_of
+from atlasfuse.io.outputs import check_outside
+from atlasfuse.io.paths import entries
+from atlasfuse.io.volumes import open_image
+from atlasfuse.jobs.batch.derivative import check_derivative, labels_path
+from atlasfuse.jobs.batch.study import Filters, read_study
+from atlasfuse.jobs.request import Request
+from atlasfuse.jobs.save import OutputPaths
+from atlasfuse.register.settings import Alignment
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The options of `batch`. Every path in `outputs` is a folder, for files named after the targets."""
+
+    targets: Path
+    paths: Request
+    recipe: Recipe
+    outputs: OutputPaths
+    format: str = "nii.gz"
+    registered: bool = False
+    alignment: Alignment = field(default_factory=Alignment)
+    filters: Filters = field(default_factory=Filters)
+
+    @property
+    def folder(self) -> Path:
+        return self.outputs.output
+
+    @property
+    def summary(self) -> Path:
+        return self.folder / "summary.csv"
+
+    def outputs_of(self, name: str) -> OutputPaths:
+        endings = {
+            "output": "" if self.format == "masks" else f".{self.format}",
+            "save_probabilities": "_probabilities",
+            "save_uncertainty": "_uncertainty.nii.gz",
+            "save_contours": "_contours.nii.gz",
+            "report": ".html",
+        }
+        folders: dict[str, Any] = {option: getattr(self.outputs, option) for option in endings}
+        paths = {option: f and f / f"{name}{endings[option]}" for option, f in folders.items()}
+        if self.format == "bids":
+            paths["output"] = self.folder / labels_path(name)
+        return replace(self.outputs, **paths)
+
+
+@dataclass(frozen=True)
+class Listing:
+    requests: dict[str, Request]
+    registered: bool  # are the atlases on the targets already?
+    problems: dict[str, str] = field(default_factory=dict)
+    channels: tuple[int, ...] | None = None  # of the atlases, if not all are used
+
+
+def list_batch(batch: Batch, common: Inputs) -> Listing:
+    """`common` is what all targets share."""
+    is_study = bids.is_dataset(batch.targets)
+    if not is_study and (given := [name for name, value in vars(batch.filters).items() if value]):
+        raise UsageError(f"--{given[0]} is for a BIDS study, and {batch.targets} has no sub-*/anat folders.")
+    if common.atlases:
+        # A lattice in common proves nothing: many collections give every scan the same origin and spacing.
+        if not batch.registered and not common.atlases[0].images:
+            raise UsageError(
+                "the atlases have no images, so they cannot be registered. "
+                "If they share the targets' space already, give --registered."
+            )
+        if is_study:
+            study = read_study(batch.targets, batch.filters, common.atlases, batch.paths.atlases)
+            requests = {name: replace(batch.paths, target=files) for name, files in study.targets.items()}
+            return Listing(requests, batch.registered, study.problems, study.channels)
+        targets = list_targets(batch.targets, channels=len(common.atlases[0].images))
+        requests = {name: replace(batch.paths, target=files) for name, files in targets.items()}
+        return Listing(requests, batch.registered)
+    if not (folders := registered_cases(batch.targets)):
+        raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
+    log.info("Taking %s as cases whose atlases are registered already.", batch.targets)
+    scans = {folder: case_files(folder)[0] or [folder / "target.nii.gz"] for folder in folders}
+    return Listing({f.name: replace(batch.paths, target=own, atlases=f) for f, own in scans.items()}, True)
+
+
+def mask_finder(paths: Request, names: Iterable[str]) -> Callable[[Request, str], Request]:
+    """What gives a target its own masks, where an option names a folder of them."""
+    listed = {}
+    for folder in filter(Path.is_dir, filter(None, (paths.mask, *(zone for _, zone in paths.exclude)))):
+        if bids.is_dataset(folder):
+            scans = {name: bids.File(Path(name)) for name in names}
+            listed[folder] = paired(scans, Labels(folder).files, [])
+        else:
+            listed[folder] = list_cases(folder)
+
+    def with_masks(request: Request, name: str) -> Request:
+        def own(mask: Path) -> Path:
+            if mask in listed and name not in listed[mask]:
+                raise AtlasfuseError(f"{mask} has no mask named {name}. Add one for each target.")
+            return listed[mask][name] if mask in listed else mask
+
+        exclude = [(label, own(zone)) for label, zone in request.exclude]
+        return replace(request, mask=request.mask and own(request.mask), exclude=exclude)
+
+    return with_masks
+
+
+def image_files(path: Path | None) -> list[Path]:
+    """A DICOM folder's files are listed without parsing them, which would slow every rerun."""
+    if path is None:
+        return []
+    return [path, *sorted(path.rglob("*"))] if path.is_dir() else list(open_image(path).files)
+
+
+def check_apart(batch: Batch) -> None:
+    """Labels among the scans or the atlases would replace them, or be taken for them by the next run."""
+    sets = {path.resolve() for path in (batch.targets, batch.paths.atlases) if path}
+    masks = [batch.paths.mask, *(zone for _, zone in batch.paths.exclude)]
+    read_whole = {path.resolve() for path in masks if path}
+    if batch.format == "bids":
+        check_derivative(batch.folder)
+    if bids.is_dataset(batch.targets):
+        check_outside(batch.outputs_of("x").files(), batch.targets.glob("sub-*"))
+    elif batch.targets.is_dir() and not any(map(role_of, entries(batch.targets))):
+        read_whole.add(batch.targets.resolve())
+    for output in batch.outputs_of("x").files():
+        folder = output.parent.resolve()
+        if read_whole & {folder, folder.parent} or (folder.parent in sets and role_of(folder)):
+            raise AtlasfuseError(
+                f"outputs in {output.parent} would be taken for inputs by the next run. Write them elsewhere."
+            )
