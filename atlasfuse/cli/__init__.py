@@ -8,7 +8,18 @@ import click
 
 from atlasfuse import __version__
 
-COMMANDS = ("fuse", "refine", "evaluate", "register", "segment", "batch", "crossval", "convert", "demo")
+COMMANDS = (
+    "fuse",
+    "refine",
+    "evaluate",
+    "register",
+    "segment",
+    "batch",
+    "crossval",
+    "inspect",
+    "convert",
+    "demo",
+)
 
 
 class _Commands(click.Group):

@@ -1,6 +1,6 @@
 """Sets of atlases and of targets. To add a kind of set, add a line to `_listed` or `list_targets`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from atlasfuse.core.structures import Atlas, Structure
@@ -15,11 +15,15 @@ from atlasfuse.io.volumes import open_image
 
 
 def open_atlases(
-    path: Path | None, pairs: Sequence[tuple[Path, Path]] = (), table: Mapping[int, Structure] = {}
+    path: Path | None,
+    pairs: Sequence[tuple[Path, Path]] = (),
+    table: Mapping[int, Structure] = {},
+    failed: Callable[[str, AtlasfuseError], None] | None = None,
 ) -> list[Atlas]:
     """The atlases of a SET and of (image, labels) pairs, with every header checked.
 
-    `table` names the labels of a set that renumbers them.
+    `table` names the labels of a set that renumbers them. `failed` hears of each atlas that cannot be
+    opened, which is then left out.
     """
     listed = [] if path is None else _listed(path, table)
     names = distinct_names([labels for _, labels in pairs], [entry.name for entry in listed])
@@ -33,7 +37,15 @@ def open_atlases(
                 f"the atlas {entry.labels} has {len(entry.images)} image(s), but {fullest.labels} has "
                 f"{len(fullest.images)}. Give every atlas the same channels."
             )
-    return [_open(entry) for entry in listed]
+    atlases = []
+    for entry in listed:
+        try:
+            atlases.append(_open(entry))
+        except AtlasfuseError as error:
+            if not failed:
+                raise
+            failed(entry.name, error)
+    return atlases
 
 
 def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
