@@ -5,7 +5,9 @@ from pathlib import Path
 
 from atlasfuse.core.structures import Atlas, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.io import bids
 from atlasfuse.io.ashs import ashs_entries
+from atlasfuse.io.bids_labels import bids_atlases
 from atlasfuse.io.cases import Entry, folder_entries, group_channels, list_cases, role_folders
 from atlasfuse.io.exports import exported_entries, exported_targets
 from atlasfuse.io.manifests import csv_entries, csv_targets, distinct_names
@@ -49,6 +51,8 @@ def open_atlases(
 
 
 def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
+    if bids.is_dataset(path):
+        return bids_atlases(path)
     if path.is_dir():
         return exported_entries(path) or folder_entries(path)
     if extension(path):

@@ -9,11 +9,13 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Source, Volume
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.atlas_sets import list_targets
+from atlasfuse.io.bids import is_dataset
+from atlasfuse.io.bids_labels import pair_datasets
 from atlasfuse.io.cases import holds_one_case, list_cases
 from atlasfuse.io.exports import exported_entries
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
-from atlasfuse.jobs.evaluate.scoring import open_result, open_truth
+from atlasfuse.jobs.evaluate.scoring import Side, open_result, open_truth
 from atlasfuse.quality.headers import check_sides
 from atlasfuse.report.findings import some
 
@@ -37,11 +39,14 @@ class Pairing:
     problems: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    opener: Callable[[Path], Side] = Path  # for labels that are more than their file
 
     def add(self, case: str, truth: Path, results: Mapping[str, Path], target: Path | None) -> None:
         self.files += filter(None, (truth, *results.values(), target))
         image = self._attempt(lambda: open_image(target)) if target else None
-        true = self._attempt(lambda: open_truth(truth, results.values(), image.grid if image else None))
+        true = self._attempt(
+            lambda: open_truth(self.opener(truth), results.values(), image.grid if image else None)
+        )
         if true is None:
             return
         if image:
@@ -49,10 +54,13 @@ class Pairing:
         opened = {
             method: source
             for method, path in results.items()
-            if (source := self._attempt(partial(open_result, path, true)))
+            if (source := self._attempt(partial(self._result, path, true)))
         }
         check_sides([true, *opened.values()])
         self.trials.append(Trial(case, true, opened, image))
+
+    def _result(self, path: Path, truth: Source[Segmentation]) -> Source[Segmentation]:
+        return open_result(self.opener(path), truth)
 
     def _attempt(self, open_: Callable[[], Source]) -> Source | None:
         try:
@@ -77,6 +85,12 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
     all_folders = all(path.is_dir() for path in (*results, truth))
     if folders == "cases" and not all_folders:
         raise UsageError("--folders cases needs a folder for each result and for the truth.")
+    if all_folders and any(map(is_dataset, (*results, truth))):
+        study = target if target and is_dataset(target) else None
+        pairs = pair_datasets(truth, named, study, pairing.problems)
+        images = list_targets(target, names=pairs.truths) if target and not study else pairs.scans
+        pairing.opener = pairs.opener
+        return _add_cases(pairing, pairs.truths, pairs.results, named, images, target)
     exported = {entry.name: entry for entry in exported_entries(truth)} if all_folders else {}
     one_case = folders == "masks" or not all_folders
     if folders == "auto" and all_folders:
@@ -91,6 +105,17 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
         raise AtlasfuseError(f"{truth} holds no label files. Give the folder that has one for each case.")
     scans = {name: entry.images for name, entry in exported.items()}
     images = list_targets(target, names=truths) if target else scans
+    return _add_cases(pairing, truths, listed, named, images, target)
+
+
+def _add_cases(
+    pairing: Pairing,
+    truths: Mapping[str, Path],
+    listed: Mapping[str, Mapping[str, Path]],
+    named: Mapping[str, Path],
+    images: Mapping[str, Sequence[Path]],
+    target: Path | None,
+) -> Pairing:
     for method, cases in listed.items():
         pairing.files += cases.values()
         pairing.problems += [

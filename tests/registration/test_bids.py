@@ -1,0 +1,172 @@
+"""A BIDS study as targets, atlases and truth, and the derivative that `batch` makes of it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from batch_cases import cli, in_this_process
+from registration_cases import rows, statuses, subject, write_set
+
+from atlasfuse.core.volume import Volume
+from atlasfuse.io import bids
+from atlasfuse.io.atlas_sets import open_atlases
+from atlasfuse.io.volumes import write_volume
+from atlasfuse.jobs.batch import executors
+from atlasfuse.jobs.batch.derivative import labels_path
+from atlasfuse.jobs.batch.results import list_results
+
+SHAPE = 20, 20, 14
+STUDY, MANUAL, OUT = Path("study"), Path("study/derivatives/manual"), Path("study/derivatives/atlasfuse")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(executors.Local, "run", in_this_process)
+    monkeypatch.chdir(tmp_path)
+
+
+def put(root, name, volume):
+    found = bids.entities(name)
+    folders = [f"{key}-{found[key]}" for key in ("sub", "ses") if key in found]
+    write_volume(root.joinpath(*folders, "anat", f"{name}.nii.gz"), volume)
+
+
+def contrast(seed, suffix):
+    image = subject(seed, SHAPE)[0]
+    return Volume(-image.array, image.grid) if suffix == "T2w" else image
+
+
+def scan(root, name, seed, suffixes=("T1w",)):
+    for suffix in suffixes:
+        put(root, f"{name}_{suffix}", contrast(seed, suffix))
+
+
+def bids_set(suffixes):
+    for seed in 1, 2, 3:
+        scan(Path("set"), f"sub-a{seed}", seed, suffixes)
+        put(Path("set/derivatives/drawn"), f"sub-a{seed}_desc-manual_dseg", subject(seed, SHAPE)[1])
+    Path("set/derivatives/drawn/dseg.tsv").write_text(
+        "index\tname\tcolor\n1\tGland_L\tn/a\n2\tGland_R\t#ff0000\n3\tJaw\tn/a\n"
+    )
+
+
+def batch(*more, atlases="set", status=0):
+    inputs = "--targets", STUDY, "--atlases", atlases, "--registered", "--method", "lwv"
+    return cli("batch", *inputs, "--format", "bids", "-o", OUT, *more, status=status)
+
+
+def channels():
+    return {
+        each.name: [path.name.removesuffix(".nii.gz") for path in each.target] for each in list_results(OUT)
+    }
+
+
+def test_a_sessions_scans_become_the_atlases_channels():
+    bids_set(("T2w", "T1w"))
+    scan(STUDY, "sub-01_ses-a", 5, ("T1w", "T2w", "FLAIR", "defacemask"))
+    for run in 1, 2:
+        scan(STUDY, f"sub-01_ses-b_run-{run}", 5, ("T1w", "T2w"))
+        scan(STUDY, f"sub-03_acq-x{run}", 7, ("T2w",))
+    scan(STUDY, "sub-02", 6)
+    scan(STUDY, "sub-03", 7)
+    said = batch(status=1)
+    assert "sub-02_T1w: its session has no T2w" in said and "acq-x1_T2w.nii.gz or" in said
+    assert channels()["sub-01_ses-b_run-2_T1w"] == ["sub-01_ses-b_run-2_T1w", "sub-01_ses-b_run-2_T2w"]
+    anat = STUDY / "sub-01/ses-a/anat"
+    targets = "--target", anat / "sub-01_ses-a_T1w.nii.gz", "--target", anat / "sub-01_ses-a_T2w.nii.gz"
+    cli("fuse", *targets, "--atlases", "set", "--method", "lwv", "-o", "one.nii.gz")
+    assert (OUT / "sub-01/ses-a/anat/sub-01_ses-a_dseg.nii.gz").read_bytes() == Path(
+        "one.nii.gz"
+    ).read_bytes()
+    batch("--participant", "sub-03", "--suffix", "acq-x2_T2w,T1w")
+    batch("--participant", "02", "--suffix", "T1w")
+    assert channels()["sub-03_T1w"] == ["sub-03_T1w", "sub-03_acq-x2_T2w"]
+    assert list(statuses(OUT).values()) == ["done"] * 5
+    assert (OUT / "dseg.tsv").read_text() == "index\tname\n1\tGland_L\n2\tGland_R\n3\tJaw\n"
+    assert "holds the labels of sub-01_ses-a_T1w" in batch("--session", "a", "--suffix", "T2w", status=1)
+    assert "sub-04" in batch("--participant", "01,04", status=1)
+
+
+@pytest.mark.parametrize("order", [("T2w",), ("T2w", "T1w"), ("T1w", "T2w")])
+@pytest.mark.parametrize("described", [True, False])
+def test_channels_of_plain_atlases_are_known_by_nnunets_list_or_by_their_intensities(order, described):
+    for seed in 1, 2:
+        write_volume(Path(f"set/labels/a{seed}.nii.gz"), subject(seed, SHAPE)[1])
+        for index, suffix in enumerate(order):
+            write_volume(Path(f"set/images/a{seed}_{index:04}.nii.gz"), contrast(seed, suffix))
+    if described:
+        Path("set/dataset.json").write_text(
+            json.dumps({"channel_names": dict(enumerate(s[:2] for s in order))})
+        )
+    scan(STUDY, "sub-01", 5, ("T1w", "T2w"))
+    assert ("Taking the atlases' images for" in batch()) != described
+    assert [*channels().values()] == [[f"sub-01_{suffix}" for suffix in order]]
+
+
+def test_channels_in_doubt_are_asked_for():
+    write_set(Path("set"), "ab", shifted=False)
+    scan(STUDY, "sub-01", 5, ("PDw", "FLAIR"))
+    assert "--suffix" in batch(status=2)
+    batch("--suffix", "flair")
+
+
+def test_the_validator_accepts_the_derivative():
+    validator = shutil.which("bids-validator-deno") or pytest.skip("needs bids-validator-deno")
+    write_set(Path("set"), "ab", shifted=False)
+    for name in "sub-01_ses-a", "sub-01_ses-b_acq-fast_run-01", "sub-02_ses-a_inv-1":
+        scan(STUDY, name, 5)
+    batch("--report", OUT / "reports", "--save-uncertainty", OUT, "--save-probabilities", OUT)
+    done = subprocess.run([validator, "--format", "json", OUT], capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert not [issue for issue in report["issues"]["issues"] if issue["severity"] == "error"]
+    assert sorted(report["summary"]["subjects"]) == ["01", "02"]
+
+
+def test_other_data_sets_are_not_written_into():
+    bids_set(("T1w",))
+    scan(STUDY, "sub-01", 5)
+    (STUDY / "dataset_description.json").write_text('{"Name": "raw"}')
+    assert "did not make" in batch("-o", STUDY, status=1)
+    assert "next run" in batch("-o", STUDY / "sub-01/anat", "--format", "nii", status=1)
+
+
+def test_names_in_a_derivative():
+    assert labels_path("case_0.1") == Path("sub-case01/anat/sub-case01_dseg.nii.gz")
+    assert labels_path("sub-1_ses-a_run-2_inv-1_MP2RAGE").name == "sub-1_ses-a_run-2_desc-inv1_dseg.nii.gz"
+
+
+def test_masks_as_atlases_and_runs_in_doubt():
+    image, labels = subject(1, SHAPE)
+    for session in "ab":
+        put(STUDY, f"sub-01_ses-{session}_run-1_T1w", image)
+        for side, value in ("L", 1), ("R", 2):
+            mask = Volume(labels.array == value, labels.grid)
+            put(MANUAL, f"sub-01_ses-{session}_hemi-{side}_label-Gland_mask", mask)
+    first, second = open_atlases(MANUAL)
+    assert first.subject == second.subject == "01" and first.images[0].name.endswith("a_run-1_T1w.nii.gz")
+    assert [each.name for each in first.labels.read().structures.values()] == ["Gland_L", "Gland_R"]
+    put(STUDY, "sub-01_ses-a_run-2_T1w", image)
+    assert "could be the labels of" in cli(
+        "fuse", "--atlases", STUDY, "--method", "mv", "-o", "x.nii", status=1
+    )
+
+
+@pytest.mark.parametrize("format", ["bids", "nrrd"])
+@pytest.mark.parametrize("order", [(1, 2, 3), (3, 1, 2)])
+def test_a_truth_is_paired_by_entities_and_its_structures_by_name(format, order):
+    bids_set(("T1w",))
+    for name in "sub-01_ses-a_run-1", "sub-01_ses-a_run-2", "sub-01_ses-b", "sub-02_acq-x":
+        scan(STUDY, name, 5)
+    batch("--format", format)
+    truth = subject(5, SHAPE)[1]
+    for name in "sub-01_ses-a_run-2_desc-manual_dseg", "sub-02_T1w_dseg":
+        put(MANUAL, name, Volume(np.array([0, *order], np.uint8)[truth.array], truth.grid))
+    lines = [f"{value}\t{name}\n" for value, name in zip(order, ("Gland_L", "Gland_R", "Jaw"), strict=True)]
+    (MANUAL / "dseg.tsv").write_text("".join(["index\tname\n", *lines]))
+    cli("evaluate", OUT, MANUAL, "-o", "scores.csv")
+    table = rows(Path("scores.csv"))
+    assert {row["case"] for row in table} == {"sub-01_ses-a_run-2", "sub-02_T1w"} and len(table) == 6
+    assert min(float(row["dice"]) for row in table) > 0.3
