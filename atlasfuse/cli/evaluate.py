@@ -9,6 +9,12 @@ from atlasfuse.errors import log
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE
 from atlasfuse.runtime.workers import Workers
 
+folders_option = click.option(
+    "--folders",
+    type=click.Choice(["auto", "cases", "masks"], case_sensitive=False),
+    default="auto",
+    help="Whether a folder's files are cases or the masks of one case.  [default: told from the files]",
+)
 scoring_options = combined(
     click.option(
         "--convention",
@@ -49,12 +55,7 @@ scoring_options = combined(
     help="A .csv, .json or .html in place of the table on the terminal; repeat for several.",
 )
 @click.option("--target", type=PATH, metavar="IMAGE", help="The scan, or a folder of them, for the pictures.")
-@click.option(
-    "--folders",
-    type=click.Choice(["auto", "cases", "masks"], case_sensitive=False),
-    default="auto",
-    help="Whether a folder's files are cases or the masks of one case.  [default: told from the files]",
-)
+@folders_option
 @scoring_options
 def evaluate(
     results: tuple[Path, ...],

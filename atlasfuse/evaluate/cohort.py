@@ -16,12 +16,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.structures import Structure
 from atlasfuse.evaluate.agreement import FEWEST_CASES, Agreement
 from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
 from atlasfuse.evaluate.metrics import Measurement
 from atlasfuse.evaluate.statistics import holm, wilcoxon
 
 COMPARED = "dice", "surface_dice", "hd95", "modified_hausdorff"
+
+
+def pooled(files: Iterable[Mapping[int, Structure]]) -> dict[int, Structure]:
+    """The structures of several files. One whose value another has taken gets a negative one."""
+    found: dict[int, Structure] = {}
+    for label, own in {(label, s.name): (label, s) for file in files for label, s in file.items()}.values():
+        found[-len(found) if label in found else label] = own
+    return found
 
 
 class Row(NamedTuple):

@@ -96,7 +96,10 @@ def _change(finding: Finding) -> str:
 
 def _tile(study: Study, index: int, thumbnails: Mapping[str, bytes], links: Mapping[str, str]) -> Html:
     scan = study.scans[index]
-    doubts = [*_flags(scan), *(_sentence(study, finding) for finding in study.findings.get(index, ()))]
+    doubts = [
+        *flag_sentences(scan),
+        *(_sentence(study, finding) for finding in study.findings.get(index, ())),
+    ]
     if len(doubts) > _MOST_REASONS + 1:
         doubts[_MOST_REASONS:] = [f"And {len(doubts) - _MOST_REASONS} more."]
     facts = "" if scan.status == "done" else f" · {scan.status}"
@@ -115,13 +118,13 @@ def _tile(study: Study, index: int, thumbnails: Mapping[str, bytes], links: Mapp
     )
 
 
-def _flags(scan: Scan) -> Iterator[str]:
+def flag_sentences(scan: Scan, most: int = 4) -> Iterator[str]:
     """Each reason once, with the structures that it is about."""
     structures = defaultdict(list)
     for name, reasons in (scan.flags or {}).items():
         for reason in reasons or ["to review."]:
             structures[reason].append(name)
-    return (f"{some(names, 4)}: {reason}" for reason, names in structures.items())
+    return (f"{some(names, most)}: {reason}" for reason, names in structures.items())
 
 
 def _sentence(study: Study, finding: Finding) -> str:

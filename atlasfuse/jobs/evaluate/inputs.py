@@ -15,6 +15,8 @@ from atlasfuse.io.cases import holds_one_case, list_cases
 from atlasfuse.io.exports import exported_entries
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
+from atlasfuse.jobs.batch.records import records
+from atlasfuse.jobs.batch.results import list_results
 from atlasfuse.jobs.evaluate.scoring import Side, open_result, open_truth
 from atlasfuse.quality.headers import check_sides
 from atlasfuse.report.findings import some
@@ -39,6 +41,7 @@ class Pairing:
     problems: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     opener: Callable[[Path], Side] = Path  # for labels that are more than their file
 
     def add(self, case: str, truth: Path, results: Mapping[str, Path], target: Path | None) -> None:
@@ -116,21 +119,38 @@ def _add_cases(
     images: Mapping[str, Sequence[Path]],
     target: Path | None,
 ) -> Pairing:
+    valid, unlabelled = {}, set()
     for method, cases in listed.items():
         pairing.files += cases.values()
-        pairing.problems += [
-            f"{path} has no result in {named[method]}. Give both the same name."
-            for case, path in truths.items()
-            if case not in cases
-        ]
-    if unlabelled := sorted({case for cases in listed.values() for case in cases} - truths.keys()):
-        pairing.notes.append(f"Without a truth, and left out: {some(unlabelled)}.")
+        made, lapsed = _batch_results(named[method])
+        valid[method] = {case: path for case, path in cases.items() if stem(path) not in lapsed}
+        for case in (case for case in truths if case not in valid[method]):
+            cause = lapsed.get(stem(cases[case]) if case in cases else case)
+            remedy = f": {cause}" if cause else ". Give both the same name."
+            pairing.problems.append(f"{truths[case]} has no result in {named[method]}{remedy}")
+        unlabelled |= {case for case, path in cases.items() if made is None or path in made} - truths.keys()
+    if unlabelled:
+        pairing.notes.append(f"Without a truth, and left out: {some(sorted(unlabelled))}.")
     if target and (unseen := [case for case in truths if case not in images]):
         log.warning("%s has no image for %s, whose contours are drawn on black.", target, some(unseen))
     for case, path in truths.items():
-        found = {method: cases[case] for method, cases in listed.items() if case in cases}
+        found = {method: cases[case] for method, cases in valid.items() if case in cases}
         pairing.add(case, path, found, images[case][0] if case in images else None)
     return pairing
+
+
+def _batch_results(folder: Path) -> tuple[set[Path] | None, dict[str, str]]:
+    """A batch's valid labels, or None for another folder; and by name, why others must not be scored."""
+    if not (states := {record.name: record.read() for record in records(folder)}):
+        return None, {}
+    outcomes = list_results(folder)
+    lapsed = {
+        name: each.message or "batch has not finished it."
+        for each in outcomes
+        if any(map(states.get(each.name, {}).get, ("lapsed", "error", "pending")))
+        for name in (each.name, stem(Path(states[each.name].get("output", each.name))))
+    }
+    return {each.labels for each in outcomes if each.labels}, lapsed
 
 
 def _on_grid(source: Source, truth: Source[Segmentation]) -> Source:

@@ -44,7 +44,9 @@ def evaluate_files(
     for path in outputs:
         if path.suffix.lower() not in (".csv", ".json", ".html"):
             raise UsageError(f"{path} names no format of a report. Use .csv, .json or .html.")
-    pairing = pair_files(results, truth, target, folders)
+    with held_warnings() as warnings:
+        pairing = pair_files(results, truth, target, folders)
+    pairing.warnings += warnings
     check_outputs(outputs, [*pairing.files, *scoring.files, *filter(None, [target])])
     return save(measure_cohort(pairing, scoring, workers), pairing.trials, scoring, outputs, workers)
 
@@ -81,7 +83,7 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
         warnings.append(f"The criteria name {', '.join(unused)}, for which nothing was measured.")
     cohort = Cohort(results, scoring.convention, scoring.tolerance, problems, origins=origins)
     notes = [*pairing.notes, *_omissions(measured.values(), bool(rules))]
-    return replace(cohort, warnings=grouped(sorted(warnings)), notes=notes)
+    return replace(cohort, warnings=grouped([*pairing.warnings, *sorted(warnings)]), notes=notes)
 
 
 def _measure(

@@ -12,6 +12,7 @@ from atlasfuse.core.selection import Selection, not_anatomy
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source
 from atlasfuse.errors import AtlasfuseError
+from atlasfuse.evaluate.cohort import pooled
 from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
 from atlasfuse.evaluate.criteria import Criterion, criterion_for
 from atlasfuse.evaluate.metrics import Measurement, check_settings, measure
@@ -122,14 +123,6 @@ class Scoring:
         scored = self.measure(open_result(result, true).read(), true.read(), workers)
         self.check_choice([scored])
         return scored.rows
-
-
-def pooled(files: Iterable[Mapping[int, Structure]]) -> dict[int, Structure]:
-    """The structures of several files. One whose value another has taken gets a negative one."""
-    found: dict[int, Structure] = {}
-    for label, own in {(label, s.name): (label, s) for file in files for label, s in file.items()}.values():
-        found[-len(found) if label in found else label] = own
-    return found
 
 
 def open_truth(truth: Side, results: Iterable[Side], image: Grid | None = None) -> Source[Segmentation]:
