@@ -12,6 +12,7 @@ COMMANDS = (
     "fuse",
     "refine",
     "evaluate",
+    "volumes",
     "register",
     "segment",
     "batch",

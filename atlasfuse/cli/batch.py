@@ -24,7 +24,7 @@ _EXTRAS = {
     "--save-probabilities": "probabilities",
     "--save-uncertainty": "uncertainty",
     "--save-contours": "contours",
-    "--report": "HTML report",
+    "--report": "HTML report, and the cohort's index.html",
 }
 
 

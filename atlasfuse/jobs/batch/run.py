@@ -33,6 +33,10 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
                     workers.progress("Targets", count, len(tasks))
     finally:
         outcomes = _summarise(batch)
+    if batch.outputs.report:
+        from atlasfuse.jobs.batch.cohort_page import write_batch_page
+
+        log.info("%s shows the cohort.", write_batch_page(batch.outputs.report, outcomes, workers))
     names = {case.name for case in cases}
     if edited := [each.name for each in outcomes if each.status == "edited" and each.name in names]:
         log.info("%d result(s) were edited and are kept, such as %s.", len(edited), edited[0])

@@ -64,6 +64,10 @@ class Task:
         except MemoryError:
             self.fail("out of memory. Allow more, or use fewer atlases or --jobs.")
         else:
+            if self.outputs.report:  # here, so that the cohort page need not read every scan again
+                from atlasfuse.jobs.batch.cohort_page import kept_thumbnail
+
+                kept_thumbnail(labels, self.paths.scan, self.outputs.report.parent)
             files = {
                 file.name: file_digest(file) for file in (labels, *self.outputs.extras()) if file.is_file()
             }
