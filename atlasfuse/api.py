@@ -59,6 +59,7 @@ def fuse(
     structures: str | Sequence[str | int] = (),
     skip: str | Sequence[str | int] = (),
     register: bool = False,
+    force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **options: Any,
@@ -80,7 +81,9 @@ def fuse(
         listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
     )
     return run(
-        Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None), recipe
+        Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None),
+        recipe,
+        force=force,
     )
 
 

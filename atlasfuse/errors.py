@@ -16,6 +16,13 @@ class UsageError(AtlasfuseError):
     """The options contradict each other or lack something. Exit status 2."""
 
 
+class MisfitError(AtlasfuseError):
+    """The atlases do not fit the target, so that labels from them would be wrong."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the atlases do not fit this target: {cause}. --force labels it anyway.")
+
+
 class GridError(AtlasfuseError):
     """A volume is not on the grid that it should be. A caller that knows a better remedy keeps the cause."""
 

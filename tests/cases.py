@@ -38,8 +38,13 @@ def stack(atlases):
     return np.stack([labels.array for _, labels in atlases])
 
 
+def fuse(target, atlases, **options):
+    """Even of a made-up case that no guard would pass."""
+    return atlasfuse.fuse(target, atlases, **{"threads": 1, "force": True, **options})
+
+
 def fused(target, atlases, **options):
-    return atlasfuse.fuse(target, atlases, **{"threads": 1, **options}).labels.array
+    return fuse(target, atlases, **options).labels.array
 
 
 def probabilities(result, values):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,7 +38,8 @@ class Case:
     mask: Array | None = None  # (Z, Y, X) bool; everything outside it is background
     excluded: Mapping[int, Array] = field(default_factory=dict)  # code -> (Z, Y, X) bool where it is barred
     stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
-    voxels_outside: int = 0  # how many of the target's lie outside the box
+    scan: Grid | None = None  # the whole target's grid
+    blank: Array | None = None  # (3, n) bool: along each axis, the planes in which the target has no image
     workers: Workers = field(default_factory=Workers)
     _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -54,6 +56,11 @@ class Case:
     def region(self) -> Region:
         """The voxels that the atlases dispute, and their votes there."""
         return find_region(self.codes, self.mask, self.workers)
+
+    @property
+    def voxels_outside(self) -> int:
+        """How many of the target's lie outside the box."""
+        return math.prod((self.scan or self.grid).shape) - math.prod(self.shape)
 
     def intensities(self) -> tuple[Array, Array]:
         """The target and the atlases' images, for a stage whose table entry says that it reads them."""

@@ -118,22 +118,23 @@ def overlaps(segmentation: Segmentation) -> list[tuple[int, int]]:
     return sorted(pairs)
 
 
-def plan_groups(segmentations: Sequence[Segmentation]) -> list[Group]:
+def plan_groups(
+    segmentations: Sequence[Segmentation], undrawn: Mapping[int, Collection[int]] = {}
+) -> list[Group]:
     """The fewest groups of labels that overlap in no atlas and were contoured in the same atlases.
 
     The segmentations have been through `naming.unify`. A named structure without a voxel was never
-    contoured; a label map speaks for every label.
+    contoured; a label map speaks for every label, unless `undrawn` lists it under that label.
     """
     everyone = tuple(range(len(segmentations)))
-    if all(len(each.layers) == 1 and not each.named for each in segmentations):
+    if not undrawn and all(len(each.layers) == 1 and not each.named for each in segmentations):
         return [Group(None, everyone)]
     present = [set(present_labels(each)) for each in segmentations]
     clashes = {pair for each in segmentations for pair in overlaps(each)}
     by_atlases = defaultdict(list)
     for label in sorted(set().union(*present)):
-        by_atlases[tuple(i for i in everyone if label in present[i] or not segmentations[i].named)].append(
-            label
-        )
+        voters = (i for i in everyone if label in present[i] or not segmentations[i].named)
+        by_atlases[tuple(i for i in voters if i not in undrawn.get(label, ()))].append(label)
     plan = [
         Group(group, atlases)
         for atlases, labels in by_atlases.items()
@@ -141,7 +142,7 @@ def plan_groups(segmentations: Sequence[Segmentation]) -> list[Group]:
     ]
     if len(plan) <= 1:
         return [Group(None, plan[0].atlases if plan else everyone)]
-    return sorted(plan, key=lambda layer: layer.labels or ())
+    return sorted(plan, key=lambda group: group.labels or ())
 
 
 def plan_disjoint(segmentation: Segmentation, labels: Iterable[int]) -> list[tuple[int, ...]]:

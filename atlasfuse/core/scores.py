@@ -34,7 +34,6 @@ class LabelScores:
     codes: Array  # (E,) uint16
     scores: Array  # (E,) float32
     costs: Array | None = None  # (E,) float32: the MRF paper's data term, where that is not 1 - score
-    calibrated: bool = False  # may the scores be taken for the chances that the labels are right?
     details: Mapping[str, Any] = field(default_factory=dict)  # facts for the provenance file
     maps: Mapping[str, Callable[[], Array]] = field(default_factory=dict)  # by-products, made on demand
 

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.catalog import Recipe
-from atlasfuse.errors import collected_warnings, log
+from atlasfuse.errors import MisfitError, collected_warnings, log
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.segmentations import check_overlap, holds_overlap
 from atlasfuse.jobs.request import Request
-from atlasfuse.jobs.save import OutputPaths, describe, save
+from atlasfuse.jobs.save import OutputPaths, describe, save, save_report
+from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
+
+_MOST_SHOWN = 10
 
 
 def fuse_files(
@@ -35,14 +38,22 @@ def fuse_files(
         check_outputs([*outputs.files(), cache_folder(alignment.work)], [])
     free = outputs.flatten or holds_overlap(outputs.output)
     job = Job(inputs, workers, alignment, models, None if free else partial(check_overlap, outputs.output))
-    result = run(job, recipe)
-    provenance = describe(result, request.describe(inputs), warnings) | dict(notes or {})
-    save(result, provenance, request.scan, outputs, workers)
-    if flagged := [
-        row["name"] or f"label {row['label']}" for row in provenance["structures"] if row["review"]
-    ]:
-        log.info(
-            "Review first: %s%s.",
-            ", ".join(flagged[:10]),
-            f", and {len(flagged) - 10} more" * (len(flagged) > 10),
-        )
+
+    def described(result: Result) -> dict[str, Any]:
+        return describe(result, request.describe(inputs), warnings) | dict(notes or {})
+
+    try:
+        result = run(job, recipe, force=outputs.force)
+    except MisfitError:
+        if outputs.report:
+            result = run(job, recipe, force=True)
+            save_report(outputs.report, result, described(result), request.scan)
+        raise
+    save(result, described(result), request.scan, outputs, workers)
+    flagged = [row for row in result.quality["structures"] if row["review"] and not result.misfit]
+    for row in flagged[:_MOST_SHOWN]:
+        log.warning("Review %s: %s.", row["name"] or f"label {row['label']}", "; ".join(row["reasons"]))
+    if len(flagged) > _MOST_SHOWN:
+        log.warning("Review %d more, which the provenance file lists.", len(flagged) - _MOST_SHOWN)
+    if result.misfit:
+        log.warning("THE ATLASES DO NOT FIT THIS TARGET: %s.", result.misfit)

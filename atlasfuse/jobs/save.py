@@ -143,10 +143,7 @@ def save(
     for name, path in outputs.maps.items():
         write_volume(path, result.map(name))
     if outputs.report:
-        from atlasfuse.report.fusion import fusion_report
-
-        image = open_image(target).read() if target else None
-        write_text(outputs.report, fusion_report(image, result.segmentation, provenance))
+        save_report(outputs.report, result, provenance, target)
     segmentation = result.segmentation
     if outputs.flatten:
         segmentation = replace(segmentation, layers=(result.labels,))
@@ -156,6 +153,13 @@ def save(
         write_segmentation(
             temporary, segmentation, reference=target, add_to=outputs.add_to, probability=result.probability
         )
+
+
+def save_report(path: Path, result: Result, provenance: Mapping[str, Any], target: Path | None) -> None:
+    from atlasfuse.report.fusion import fusion_report
+
+    image = open_image(target).read() if target else None
+    write_text(path, fusion_report(image, result.segmentation, provenance))
 
 
 def _save_probabilities(result: Result, folder: Path, extension: str, workers: Workers) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.intensity import Scale, sample_points, standardise
 from atlasfuse.core.scores import ABSTAIN, CODE
 from atlasfuse.core.structures import Atlas
@@ -15,6 +16,8 @@ from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, u16_1d
 from atlasfuse.runtime.workers import Workers
+
+_WITNESSES = 3  # atlases whose images are read only to check the fit
 
 
 @dataclass(eq=False)
@@ -55,6 +58,8 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
         volume = source.read()
         for n, loading in enumerate(loadings):
             scales[n].append(standardise(volume, loading.case.grid, points[n], targets[n][c])[0])
+            if c == 0:
+                loading.case = replace(loading.case, blank=_blank_planes(volume, loading.case, targets[n][0]))
     del volume
     if all(target.min() == target.max() for target in targets):
         raise AtlasfuseError(f"{channels[0].name} is blank where the atlases have their structures.")
@@ -80,6 +85,35 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
                     case.codes[i][missing & (case.codes[i] == 0) & (target[c] > target[c].min())] = ABSTAIN
 
     workers.map(load, places, "Reading images")
+
+
+def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
+    """The planes that have one value all through the scan. None if no atlas has a structure in any."""
+    whole, blank = target.on(target.grid.canonical()), np.zeros((3, max(case.shape)), bool)
+    labelled = np.zeros(3, bool)
+    for axis, side in enumerate(case.grid.box_in(whole.grid)):
+        planes, across = np.moveaxis(whole.array, axis, 0)[side], tuple({0, 1, 2} - {axis})
+        if min(planes.shape[1:]) > 1:
+            for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
+                codes = case.codes.take(i, axis + 1)
+                blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
+                labelled[axis] |= blank[axis, i] and np.any((codes != 0) & (codes != ABSTAIN))
+        if blank[axis, : len(planes)].all():  # a drawing, not a scan
+            blank[axis] = labelled[axis] = False
+    return blank if labelled.any() else None
+
+
+def load_views(cases: Sequence[Case], inputs: Inputs, workers: Workers) -> list[Case]:
+    """For cases that hold no atlas's image: each with the target and a few of its atlases, to judge by."""
+    imaged = {atlas.name: replace(atlas, images=atlas.images[:1]) for atlas in inputs.atlases if atlas.images}
+    loadings = []
+    for case in cases:
+        chosen = [i for i, name in enumerate(case.names) if name in imaged][:_WITNESSES]
+        names = tuple(case.names[i] for i in chosen or [0])
+        few = replace(case, names=names, codes=case.codes[chosen or [0]])
+        loadings.append(Loading(few, [imaged[case.names[i]] for i in chosen]))
+    load_images(loadings, inputs.target[:1], workers)
+    return [loading.case for loading in loadings]
 
 
 def _sample_points(case: Case) -> tuple[Array, ...]:

@@ -13,15 +13,17 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
-from atlasfuse.core.naming import name_key
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.structures import Segmentation, Structure
-from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box, grow_box, union_box
+from atlasfuse.core.volume import Grid, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.pipeline.labels import read_labels
-from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels
+from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels, load_views
 from atlasfuse.pipeline.memory import check_memory, needed_memory
+from atlasfuse.pipeline.zones import constrained, exclusion_zones
+from atlasfuse.quality.extent import Native
+from atlasfuse.quality.undrawn import never_drawn
 from atlasfuse.runtime.workers import Workers
 
 MARGIN_VOXELS, MARGIN_MM = 8, 12.0  # of image kept around the structures: the larger of the two
@@ -36,8 +38,10 @@ class Prepared:
     structures: Mapping[int, Structure]
     named: bool
     overlap: tuple[int, int] | None  # two labels that share voxels in some atlas
+    views: Sequence[Case]  # given a target, what judges each case: itself, or a few atlases with images
     given: Sequence[LabelScores] = ()  # each case's scores, where they come from elsewhere
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the provenance file
+    native: Mapping[int, Native] = field(default_factory=dict)
 
 
 def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
@@ -60,16 +64,49 @@ def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
     """Load what this recipe needs. Without a method, it starts from probabilities or from the one atlas."""
     if inputs.probabilities:
         return _prepare_probabilities(inputs, recipe, workers)
-    inputs = _checked(inputs, recipe)
+    offered, inputs = inputs, _checked(inputs, recipe)
     atlases, segmentations, left_out = read_labels(inputs, workers)
-    cases = _load(replace(inputs, atlases=atlases), segmentations, recipe, workers)
+    notes: dict[str, Any] = {"structures_left_out": left_out}
+    cases = _load(replace(inputs, atlases=atlases), segmentations, {}, recipe, workers)
+    names = [atlas.name for atlas in atlases]
+    undrawn = {
+        label: sorted(case.names[i] for i in lacking)
+        for case in ([] if segmentations[0].named else cases)
+        for label, lacking in never_drawn(case).items()
+    }
+    if undrawn:
+        _report_undrawn(undrawn, segmentations[0].structures)
+        notes["never_drawn"] = undrawn
+        del cases
+        abstaining = {label: [*map(names.index, lacking)] for label, lacking in undrawn.items()}
+        cases = _load(replace(inputs, atlases=atlases), segmentations, abstaining, recipe, workers)
+    views = cases if inputs.target else []
+    if inputs.target and cases[0].images is None and (recipe.method or cases[0].target is None):
+        views = load_views(cases, offered, workers)
+        cases = [replace(case, blank=view.blank) for case, view in zip(cases, views, strict=True)]
     structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
-    zones = _exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
-    cases = [_constrained(case, inputs, zones) for case in cases]
+    zones = exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
+    cases = [constrained(case, inputs, zones) for case in cases]
+    views = [
+        case if case.images is not None else replace(view, mask=case.mask)
+        for case, view in zip(cases, views, strict=False)
+    ]
     overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
     given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
     grid, named = inputs.reference.grid, segmentations[0].named
-    return Prepared(grid, tuple(cases), structures, named, overlap, given, {"structures_left_out": left_out})
+    return Prepared(grid, tuple(cases), structures, named, overlap, views, given, notes)
+
+
+def _report_undrawn(undrawn: Mapping[int, Sequence[str]], structures: Mapping[int, Structure]) -> None:
+    for lacking in sorted({tuple(names) for names in undrawn.values()}):
+        labels = [label for label, names in undrawn.items() if tuple(names) == lacking]
+        log.warning(
+            "Atlas(es) %s abstain for what was never drawn in them: %s.",
+            ", ".join(lacking),
+            ", ".join(
+                structures[label].name if label in structures else f"label {label}" for label in labels
+            ),
+        )
 
 
 def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
@@ -88,18 +125,22 @@ def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> 
     cases = [loading.case for loading in loadings]
     present = {int(value) for case in cases for value in case.values[1:]}
     structures = {value: inputs.table.get(value, Structure(f"Label_{value}")) for value in sorted(present)}
-    zones = _exclusion_zones(inputs, structures, present)
+    zones = exclusion_zones(inputs, structures, present)
     overlap = next(iter(overlaps(Segmentation(grid, tuple(each.winners for each in proposed)))), None)
-    cases = [_constrained(case, inputs, zones) for case in cases]
+    cases = [constrained(case, inputs, zones) for case in cases]
     given = [each.scores(case.grid) for each, case in zip(proposed, cases, strict=True)]
-    return Prepared(grid, tuple(cases), structures, False, overlap, given)
+    return Prepared(grid, tuple(cases), structures, False, overlap, cases, given)
 
 
 def _load(
-    inputs: Inputs, segmentations: Sequence[Segmentation], recipe: Recipe, workers: Workers
+    inputs: Inputs,
+    segmentations: Sequence[Segmentation],
+    undrawn: Mapping[int, Sequence[int]],
+    recipe: Recipe,
+    workers: Workers,
 ) -> list[Case]:
     """A case for each group. Memory is checked before each of the two large allocations."""
-    groups, whole = plan_groups(segmentations), inputs.reference.grid
+    groups, whole = plan_groups(segmentations, undrawn), inputs.reference.grid
     maps = [[label_map(segmentations[i], group.labels) for i in group.atlases] for group in groups]
     grids = [_work_box(inputs, of_group, recipe) for of_group in maps]
     boxes = [(len(group.atlases), *grid.shape) for group, grid in zip(groups, grids, strict=True)]
@@ -113,7 +154,7 @@ def _load(
     check_memory(
         needed_memory(recipe, boxes, [loading.disputed_voxels() for loading in loadings], channels, reading)
     )
-    if inputs.target:
+    if channels or "target" in needs(inputs, recipe)[0]:
         load_images(loadings, inputs.target, workers)
     return [loading.finished() for loading in loadings]
 
@@ -151,49 +192,10 @@ def _checked(inputs: Inputs, recipe: Recipe) -> Inputs:
         cause = f"{imageless[0].labels.name} has no image" if inputs.target else "there is no --target"
         log.warning("The atlases' images are not used, because %s.", cause)
     unread = [replace(atlas, images=(), coverage=atlas.coverage or extent(atlas)) for atlas in inputs.atlases]
-    checked = replace(inputs, atlases=unread, target=inputs.target if "target" in images else ())
-    vars(checked)["reference"] = reference
-    return checked
+    return replace(inputs, atlases=unread)
 
 
 def _work_box(inputs: Inputs, maps: Sequence[Volume], recipe: Recipe) -> Grid:
     whole, margin = inputs.reference.grid.canonical(), needs(inputs, recipe)[1]
     boxes = [box for labels in maps if (box := clip_box(labels.grid.box_in(whole), whole.shape))]
     return whole.crop(grow_box(union_box(boxes or [(slice(0, 1),) * 3]), margin, whole.shape))
-
-
-def _exclusion_zones(
-    inputs: Inputs, structures: Mapping[int, Structure], values: set[int]
-) -> list[tuple[int, Source[Volume]]]:
-    by_name = {name_key(structure.name): label for label, structure in structures.items()}
-    zones = []
-    for label, zone in inputs.exclusions:
-        value = int(label) if str(label).isdecimal() else by_name.get(name_key(str(label)))
-        if value == 0:
-            raise UsageError(
-                "--exclude cannot bar the background, which is what a barred label gives way to."
-            )
-        if value is None or value not in values:
-            raise AtlasfuseError(
-                f"--exclude names label {label} for {zone.name}, but no atlas has that label."
-            )
-        zones.append((value, zone))
-    return zones
-
-
-def _constrained(case: Case, inputs: Inputs, zones: Sequence[tuple[int, Source[Volume]]]) -> Case:
-    def inside(source: Source[Volume]) -> Array:
-        return np.ascontiguousarray(np.abs(source.read().on(case.grid).array) > 0)
-
-    mask = inside(inputs.mask) if inputs.mask else None
-    if inputs.mask and mask is not None and not mask.any():
-        raise AtlasfuseError(f"{inputs.mask.name} is empty where the atlases have their structures.")
-    excluded: dict[int, Array] = {}
-    for value, zone in zones:
-        for code in np.flatnonzero(case.values == value).tolist():
-            excluded[code] = excluded.get(code, False) | inside(zone)
-    whole = inputs.reference.grid
-    case = replace(
-        case, stored_axes=whole.anatomical_axes, voxels_outside=math.prod(whole.shape) - case.codes[0].size
-    )
-    return replace(case, mask=mask, excluded=excluded)

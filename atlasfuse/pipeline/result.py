@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Volume
 from atlasfuse.errors import AtlasfuseError
+from atlasfuse.evaluate.columns import rounded
 from atlasfuse.pipeline.prepare import Prepared
-from atlasfuse.quality.estimate import assess
+from atlasfuse.quality.fit import Fit
+from atlasfuse.quality.flags import Judge
+from atlasfuse.quality.pairs import side_reasons
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Result:
     prepared: Prepared
     recipe: Recipe
     scores: Sequence[LabelScores]
+    fits: Sequence[Fit]  # of each case, if there is a target
     misfit: str | None  # why the atlases do not fit the target
     warnings: Sequence[str]
 
@@ -54,11 +59,38 @@ class Result:
 
     @cached_property
     def quality(self) -> dict[str, Any]:
-        """`structures`: volume, estimated Dice and review flag, worst first. `fits`: do the atlases?"""
-        fits, names = self.misfit is None, self.prepared.structures
-        rows = [row for case, scores in self.groups() for row in assess(case, scores, names, fits)]
+        """`fits`: do the atlases? `structures`: volume, estimated Dice, flag and reasons, worst first."""
+        structures = self.prepared.structures
+        judges = [
+            Judge(
+                case,
+                scores.code_map(),
+                scores.details["atlases_used"] * bool(self.recipe.method),
+                fit,
+                self.prepared.native,
+            )
+            for (case, scores), fit in zip_longest(self.groups(), self.fits)
+        ]
+        of_sides = list(side_reasons(judges, structures))
+        rows: list[dict[str, Any]] = []
+        for judge in judges:
+            for code, label in list(enumerate(judge.case.values.tolist()))[1:]:
+                reasons = [*judge.reasons(code), *(reason for own, reason in of_sides if own == label)]
+                reasons = ["the atlases do not fit"] if self.misfit else reasons
+                known = not self.misfit and np.isfinite(judge.estimates[code])
+                rows.append(
+                    {
+                        "label": label,
+                        "name": structures[label].name if label in structures else "",
+                        "volume_ml": rounded(int(judge.sizes[code]) * judge.case.grid.voxel_ml),
+                        "estimated_dice": round(float(judge.estimates[code]), 3) if known else None,
+                        "review": bool(reasons),
+                        "reasons": reasons,
+                    }
+                )
         rows.sort(key=lambda row: (not row["review"], row["estimated_dice"] or 0, row["label"]))
-        return {"fits": fits if self.recipe.method else None, "structures": rows}
+        fits = False if self.misfit else True if self.recipe.method else None
+        return {"fits": fits, **({"misfit": self.misfit} if self.misfit else {}), "structures": rows}
 
     def groups(self) -> list[tuple[Case, LabelScores]]:
         return list(zip(self.prepared.cases, self.scores, strict=True))

@@ -14,11 +14,13 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import overlaps
 from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.structures import Structure
-from atlasfuse.errors import UsageError, collected_warnings, log
+from atlasfuse.errors import MisfitError, UsageError, collected_warnings
 from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.prepare import Prepared, needs, prepare
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.stages import score_case
+from atlasfuse.quality.extent import Native, native_facts
+from atlasfuse.quality.fit import Fit, misfit
 from atlasfuse.quality.survey import Survey
 from atlasfuse.register.channels import on_shared_grids
 from atlasfuse.register.settings import Alignment
@@ -38,8 +40,8 @@ class Job:
     _loaded: dict[object, tuple[Prepared, list[str]]] = field(default_factory=dict, init=False)
 
 
-def run(job: Job, recipe: Recipe) -> Result:
-    """From the sources to a judged result."""
+def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
+    """From the sources to a judged result. Unless `force`, atlases that do not fit raise MisfitError."""
     if job.inputs.roi:
         from atlasfuse.register.locate import for_shifted_atlases
 
@@ -50,24 +52,26 @@ def run(job: Job, recipe: Recipe) -> Result:
         with collected_warnings() as earlier:
             job._loaded[key] = _aligned_and_prepared(job, recipe), earlier
     prepared, earlier = job._loaded[key]
+    surveys = [Survey.of(case) for case in prepared.cases]
+    fits = [
+        view.shared("fit", partial(Fit, view, survey))
+        for view, survey in zip(prepared.views, surveys, strict=False)
+    ]
+    cause = misfit(surveys, fits)
+    if cause and not force:
+        raise MisfitError(cause)
     with collected_warnings() as warnings:
-        misfit = next(filter(None, (Survey.of(case).misfit() for case in prepared.cases)), None)
-        if misfit and recipe.method:
-            log.warning(
-                "THE ATLASES DO NOT FIT THIS TARGET: %s. Do not use the result; check the registration.",
-                misfit,
-            )
         pairs = zip_longest(prepared.cases, prepared.given)
         scores = [score_case(case, recipe, given, job.models) for case, given in pairs]
-    return Result(prepared, recipe, scores, misfit, [*earlier, *warnings])
+    return Result(prepared, recipe, scores, fits, cause, [*earlier, *warnings])
 
 
 def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
-    inputs, notes = job.inputs, dict[str, Any]()
+    inputs, notes, native = job.inputs, dict[str, Any](), dict[int, Native]()
     if inputs.roi and job.alignment:
         raise UsageError("--roi is for atlases that are not registered. Leave out one or the other.")
     if (inputs.roi or job.alignment) and inputs.target and inputs.atlases:
-        inputs, notes = _with_chosen_structures(job)
+        inputs, notes, native = _with_chosen_structures(job)
     inputs = on_shared_grids(inputs, atlases_too=bool(inputs.roi or job.alignment))
     if inputs.roi:
         from atlasfuse.register.locate import shifted_atlases
@@ -80,19 +84,24 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
     prepared = prepare(inputs, recipe, job.workers)
     if prepared.overlap and job.on_overlap:
         job.on_overlap(prepared.overlap, prepared.structures)
-    return replace(prepared, notes={**prepared.notes, **notes})
+    return replace(prepared, notes={**prepared.notes, **notes}, native=native)
 
 
-def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any]]:
+def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any], dict[int, Native]]:
     """Before the slow alignment, which a couch should not steer, and after which a refusal would be late."""
     atlases, segmentations, left_out = read_labels(job.inputs, job.workers)
     for each in segmentations:
         if job.on_overlap and (pairs := overlaps(each)):
             job.on_overlap(pairs[0], each.structures)
+    native = native_facts(segmentations, [(atlas.images or [atlas.labels])[0].grid for atlas in atlases])
     if not segmentations[0].named:  # all labels guide the alignment, so that one comes out the same alone
-        return replace(job.inputs, atlases=atlases), {}
+        return replace(job.inputs, atlases=atlases), {}, native
     atlases = [
         replace(atlas, labels=replace(atlas.labels, read=partial(replace, each)))
         for atlas, each in zip(atlases, segmentations, strict=True)
     ]
-    return replace(job.inputs, atlases=atlases, selection=EVERYTHING), {"structures_left_out": left_out}
+    return (
+        replace(job.inputs, atlases=atlases, selection=EVERYTHING),
+        {"structures_left_out": left_out},
+        native,
+    )

@@ -30,6 +30,9 @@ def score_case(
         case, details["atlases_left_out"] = case.shared("screened", partial(_screened, case))
         for name, reason in details["atlases_left_out"].items():
             log.warning("Atlas %s is left out: %s.", name, reason)
+    else:
+        for i, reason in Survey.of(case).swapped_atlases().items():
+            log.warning("Check atlas %s: %s.", case.names[i], reason)
     history: tuple[Any, ...] = (scores,)
     for stage in recipe.stages:
         settings = recipe.settings(stage)

@@ -11,11 +11,6 @@ from atlasfuse.io.formats.slicer import default_color
 from atlasfuse.report.page import Html, bullets, cards, figure, folded, key, note, page, section, table, tag
 from atlasfuse.report.pictures import MOST_PICTURES, Contour, three_planes
 
-_MISFIT = (
-    "Do not use this result. The target may show another part of the body, or the registration may have "
-    "failed. Check the pictures and the warnings."
-)
-
 
 def fusion_report(target: Volume | None, result: Segmentation, provenance: Mapping[str, Any]) -> str:
     """The HTML page. Without a target, the contours are drawn on black."""
@@ -29,14 +24,15 @@ def fusion_report(target: Volume | None, result: Segmentation, provenance: Mappi
         figure(tag("b", name), _caption(s), planes=three_planes(target, grid, [contours[s["label"]]]))
         for s, name in pictured
     ]
-    warnings, fits = provenance.get("warnings"), provenance.get("fits", True)
+    warnings, misfit = provenance.get("warnings"), provenance.get("misfit")
+    verdict = tag("p", f"Do not use this result: {misfit}.")
     options = provenance.get("options", {})
     stages = [options.get(stage) for stage in ("method", "mrf", "refine")]
     recipe = "+".join(stage for stage in stages if stage not in (None, "none"))
     return page(
         "Segmentation report",
         f"Method {recipe}. No truth was used." if recipe else "No truth was used.",
-        "" if fits else section("The atlases do not fit this target", tag("p", _MISFIT), alert=True),
+        section("The atlases do not fit this target", verdict, alert=True) if misfit else "",
         cards(_headlines(listed, len(warnings or ()))),
         section("Warnings", bullets(warnings), alert=True) if warnings else "",
         section("Overview", three_planes(target, grid, list(contours.values()))),
@@ -73,10 +69,10 @@ def _caption(structure: Mapping[str, Any]) -> str:
 
 def _structures(listed: Sequence[Mapping[str, Any]], keys: Sequence[Html]) -> Html:
     rows = [
-        (name, s["label"], size_text(s["volume_ml"]), _estimate(s), "review" * s["review"])
+        (name, s["label"], size_text(s["volume_ml"]), _estimate(s), "; ".join(s["reasons"]))
         for s, name in zip(listed, keys, strict=True)
     ]
-    header = "Structure", "Label", "Volume ml", "Estimated Dice", "Flag"
+    header = "Structure", "Label", "Volume ml", "Estimated Dice", "Review, because"
     return table(header, rows, flagged=[s["review"] for s in listed])
 
 

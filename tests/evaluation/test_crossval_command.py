@@ -32,8 +32,8 @@ def runs(monkeypatch):
     """The name of the recipe and the case of every fusion that is computed."""
     seen, run = [], job.run
 
-    def watched(fusion, recipe):
-        result = run(fusion, recipe)
+    def watched(fusion, recipe, **keywords):
+        result = run(fusion, recipe, **keywords)
         seen.append((recipe.name, result.prepared.cases[0]))
         return result
 
@@ -94,10 +94,10 @@ def test_a_rerun_does_only_what_is_missing_or_changed(runs, monkeypatch):
     shutil.rmtree("out")
     watched = job.run
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **keywords):
         if len(runs) == 10 + 3:
             raise KeyboardInterrupt
-        return watched(*arguments)
+        return watched(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
         patch.setattr(job, "run", interrupted)

@@ -78,15 +78,29 @@ def hostile_report(fits=True, target=True):
     image, segmentation = marked_cube()
     name = "<script>document.title='ran'</script>"
     structures = [
-        {"label": 2, "name": "Lost", "volume_ml": 0.0, "estimated_dice": None, "review": True},
-        {"label": 1, "name": name, "volume_ml": 13.824, "estimated_dice": 0.87, "review": False},
+        {
+            "label": 2,
+            "name": "Lost",
+            "volume_ml": 0.0,
+            "estimated_dice": None,
+            "review": True,
+            "reasons": [name],
+        },
+        {
+            "label": 1,
+            "name": name,
+            "volume_ml": 13.824,
+            "estimated_dice": 0.87,
+            "review": False,
+            "reasons": [],
+        },
     ]
     provenance = {
         "options": {"method": "lwv", "mrf": "smooth", "refine": "none"},
         "inputs": {"atlases": [{"name": name, "images": [name]}]},
         "warnings": [name],
         "structures": structures,
-        "fits": fits,
+        "misfit": None if fits else name,
     }
     named = Segmentation(RAS, segmentation.layers, {1: Structure(name, (1, 2, 255))})
     return fusion_report(image if target else None, named, provenance)

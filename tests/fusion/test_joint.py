@@ -3,7 +3,7 @@ import logging
 
 import numpy as np
 import pytest
-from cases import blobs, fused, head, like, mean_dice, probabilities, stack
+from cases import blobs, fuse, fused, head, like, mean_dice, probabilities, stack
 from numpy.lib.stride_tricks import sliding_window_view
 
 import atlasfuse
@@ -60,7 +60,7 @@ def test_equals_the_equations(shape, atlases, channels, patch, search, alpha, be
         second, others = blobs(5, shape, atlases)
         target, pairs = [target, second], [([a[0], b[0]], a[1]) for a, b in zip(pairs, others, strict=True)]
     radii = {"patch_radius": patch[::-1], "search_radius": search[::-1]}
-    result = atlasfuse.fuse(target, pairs, method="jlf", alpha=alpha, beta=beta, **radii)
+    result = fuse(target, pairs, method="jlf", alpha=alpha, beta=beta, **radii)
     expected = slow_joint_fusion(result.prepared.cases[0], patch, search, alpha, beta)
     difference = np.abs(probabilities(result, range(4)) - expected.transpose(0, 3, 2, 1))
     # Now and then two offsets correlate alike to within float32, and one patch's votes differ.
@@ -92,12 +92,12 @@ def test_the_zeros_outside_a_warped_atlas_are_no_match():
     target, (*atlases, (image, labels)) = blobs(14, (30, 12, 10), 5)
     kept = (np.arange(30) < 6)[:, None, None]
     cut = like(image, image.array * kept), like(labels, np.where(kept, labels.array, 9))
-    assert not atlasfuse.fuse(target, [*atlases, cut], method="jlf").probability(9).array[13:].any()
+    assert not fuse(target, [*atlases, cut], method="jlf").probability(9).array[13:].any()
 
 
 def test_identical_atlases_without_a_ridge_still_vote():
     target, atlases = blobs(6)
-    result = atlasfuse.fuse(target, [atlases[0]] * 3 + atlases[1:2], method="jlf", alpha=0)
+    result = fuse(target, [atlases[0]] * 3 + atlases[1:2], method="jlf", alpha=0)
     assert np.allclose(probabilities(result, np.unique(result.prepared.cases[0].values)).sum(0), 1, atol=1e-5)
 
 

@@ -2,12 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import blobs, fused, head, like, probabilities
+from cases import blobs, fuse, fused, head, like, probabilities
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-import atlasfuse
 from atlasfuse import Grid, Volume
 from atlasfuse.fusion.mrf.energy import total_energy
 from atlasfuse.fusion.mrf.expansion import expand
@@ -60,9 +59,9 @@ def slow_energy(case, smooth, prior, neighbors=6, as_printed=False, data=1):
 def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
     target, atlases = noisy(seed, (4, 3, 3), 3, (1, 2, 3.5))
     options = {"neighbors": neighbors, "scaling": scaling, "smooth_weight": 0.4, "prior_weight": prior}
-    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="full", **options).groups()[0]
+    case, scores = fuse(target, atlases, method="lwv", mrf="full", **options).groups()[0]
     energy = slow_energy(case, 0.4, prior, neighbors, scaling == "paper")
-    before = atlasfuse.fuse(target, atlases, method="lwv").scores[0].code_map()
+    before = fuse(target, atlases, method="lwv").scores[0].code_map()
     assert scores.details["mrf"]["energy_before"] == pytest.approx(energy(before), rel=1e-5)
     assert scores.details["mrf"]["energy_after"] == pytest.approx(energy(scores.code_map()), rel=1e-5)
     assert energy(scores.code_map()) <= energy(before)
@@ -70,7 +69,7 @@ def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
 
 @given(SEEDS)
 def test_prior_alone_has_no_data_term(seed):
-    case, scores = atlasfuse.fuse(*noisy(seed, (4, 3, 2), 3), method="prior", preset="paper").groups()[0]
+    case, scores = fuse(*noisy(seed, (4, 3, 2), 3), method="prior", preset="paper").groups()[0]
     energy = slow_energy(case, 0.5, 1.25, as_printed=True, data=0)
     assert scores.details["mrf"]["energy_after"] == pytest.approx(
         energy(scores.code_map()), rel=1e-5, abs=1e-5
@@ -80,9 +79,7 @@ def test_prior_alone_has_no_data_term(seed):
 @given(SEEDS, st.sampled_from([0.2, 0.6, 2]))
 def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
     target, atlases = noisy(seed, (2, 2, 2), 2)
-    case, scores = atlasfuse.fuse(target, atlases, method="lwv", mrf="smooth", smooth_weight=weight).groups()[
-        0
-    ]
+    case, scores = fuse(target, atlases, method="lwv", mrf="smooth", smooth_weight=weight).groups()[0]
     energy = slow_energy(case, weight, 0)
     choices = [np.unique(votes) for votes in case.codes.reshape(5, -1).T]
     least = min(energy(np.reshape(labels, case.shape)) for labels in itertools.product(*choices))
@@ -91,7 +88,7 @@ def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
 
 @given(SEEDS, st.sampled_from([0.3, 3, 30]))
 def test_no_move_raises_the_energy(seed, prior):
-    case, scores = atlasfuse.fuse(*noisy(seed, (6, 5, 4), 4), method="lwv").groups()[0]
+    case, scores = fuse(*noisy(seed, (6, 5, 4), 4), method="lwv").groups()[0]
     field, nodes = build_field(scores, case, Terms(1, 0.1, prior, 18))
     chosen = np.random.default_rng(seed).integers(field.starts[:-1], field.starts[1:])
     energies = [total_energy(field, chosen)]
@@ -107,8 +104,7 @@ def test_no_move_raises_the_energy(seed, prior):
 def test_without_pairwise_weights_nothing_changes(method):
     target, atlases = blobs(11)
     plain, smoothed = (
-        atlasfuse.fuse(target, atlases, method=method, **more)
-        for more in ({}, {"mrf": "smooth", "smooth_weight": 0})
+        fuse(target, atlases, method=method, **more) for more in ({}, {"mrf": "smooth", "smooth_weight": 0})
     )
     assert np.array_equal(plain.labels.array, smoothed.labels.array)
     assert np.allclose(probabilities(plain, range(4)), probabilities(smoothed, range(4)), atol=1e-5)
@@ -145,5 +141,5 @@ def test_edges_shelter_a_thin_structure_from_smoothing():
 def test_the_papers_weights_depend_on_the_method():
     target, atlases = blobs(13)
     for method, smooth in ("mv", 0.5), ("lwsba", 3.0):
-        details = atlasfuse.fuse(target, atlases, method=method, mrf="full", preset="paper").details["mrf"]
+        details = fuse(target, atlases, method=method, mrf="full", preset="paper").details["mrf"]
         assert (details["smooth_weight"], details["prior_weight"]) == (smooth, smooth / 0.4)

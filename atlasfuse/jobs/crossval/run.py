@@ -119,7 +119,9 @@ class _Runner:
             fold.truth.grid.check_on(inputs.reference.grid, fold.truth.name, inputs.reference.name)
             for method in sorted(keys.keys() - kept, key=lambda m: (needs(inputs, self.recipes[m]), m)):
                 with _noted(problems, f"{fold.case}, {method}"):
-                    result = run(job, self.recipes[method])
+                    result = run(job, self.recipes[method], force=True)  # a failure counts in the ranking
+                    if result.misfit:
+                        log.warning("The other atlases do not fit %s: %s.", fold.case, result.misfit)
                     path = self.paths(fold, method)[result.prepared.named]
                     provenance = describe(result, listed) | {"resume": keys[method]}
                     with owned(path, self.force, provenance) as temporary:

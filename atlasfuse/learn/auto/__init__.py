@@ -8,6 +8,7 @@ from atlasfuse.core.scores import LabelScores
 from atlasfuse.errors import log
 from atlasfuse.learn.auto.decision import favour_dice
 from atlasfuse.learn.auto.evidence import Evidence
+from atlasfuse.learn.auto.support import supported
 from atlasfuse.learn.auto.training import Corrector, Model
 from atlasfuse.refine.gp import gaussian_process
 
@@ -25,7 +26,9 @@ def apply(model: Model, case: Case) -> LabelScores:
         else ", with too little to learn from"
     )
     log.info("auto chose %s.", choice)
-    scores = favour_dice(follow_contours(correct(Evidence(case), corrector, case), case), case.values.size)
+    evidence = Evidence(case)
+    scores = favour_dice(follow_contours(correct(evidence, corrector, case), case), case.values.size)
+    scores = supported(scores, evidence.start, case)
     return replace(scores, details={"auto": choice})
 
 

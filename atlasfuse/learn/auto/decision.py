@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from atlasfuse.core.scores import LabelScores, normalised
-from atlasfuse.quality.estimate import expected_overlap
+from atlasfuse.learn.auto.expectation import expected_overlap
 
 # Against background, the rule would lower the threshold from 1/2 to D/2, which swells structures when
 # the atlases' are larger than the target's. This share of that drop is taken back.
@@ -29,4 +29,4 @@ def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
     level = (p[chosen] + p[scores.winners]) / 2
     tilted = np.minimum(p, level[scores.rows] * np.float32(0.999))
     tilted[chosen] = level
-    return replace(scores, scores=normalised(scores.starts, tilted**_SHARPNESS), calibrated=True)
+    return replace(scores, scores=normalised(scores.starts, tilted**_SHARPNESS))

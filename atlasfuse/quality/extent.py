@@ -1,0 +1,58 @@
+"""How large each structure is, and whether its scan cuts it off."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.volume import Array, Grid, Volume
+
+_CUT = 0.35  # of a structure's largest section; an organ that merely touches the edge shows less there
+
+
+@dataclass(frozen=True)
+class Native:
+    """A structure as the atlases had it before registration made them resemble the target."""
+
+    volumes: Sequence[float]  # in ml
+    often_cut: bool  # as a spinal cord is
+
+
+def native_facts(segmentations: Sequence[Segmentation], scans: Sequence[Grid]) -> dict[int, Native]:
+    found = defaultdict(list)
+    for segmentation, scan in zip(segmentations, scans, strict=True):
+        for layer in segmentation.layers:
+            cut = cut_off(layer, scan)
+            for label, size in zip(*np.unique(layer.array[layer.array > 0], return_counts=True), strict=True):
+                found[int(label)].append((size * layer.grid.voxel_ml, label in cut))
+    return {
+        label: Native([ml for ml, _ in own], 5 * sum(cut for _, cut in own) >= len(own))
+        for label, own in found.items()
+    }
+
+
+def cut_off(labels: Volume, scan: Grid, blank: Array | None = None) -> set[int]:
+    """The labels that meet the edge of the scan, or a blank slice, with much of their width.
+
+    `blank` is (3, n): for each axis of `labels`, which planes hold no image.
+    """
+    found, array = set(), labels.array
+    for axis, plane in _last_planes(labels.grid, scan, blank):
+        values, areas = np.unique(array.take(plane, axis), return_counts=True)
+        others = tuple({0, 1, 2} - {axis})
+        for value, area in zip(values.tolist(), areas.tolist(), strict=True):
+            if value and area >= _CUT * np.count_nonzero(array == value, others).max():
+                found.add(value)
+    return found
+
+
+def _last_planes(grid: Grid, scan: Grid, blank: Array | None) -> Iterator[tuple[int, int]]:
+    for axis, (side, size) in enumerate(zip(scan.box_in(grid), grid.shape, strict=True)):
+        planes = np.arange(-1, size + 1)
+        seen = (side.start <= planes) & (planes < side.stop)
+        if blank is not None:
+            seen[1:-1] &= ~blank[axis, :size]
+        if side.stop - side.start > 1:
+            yield from ((axis, int(plane)) for plane in np.flatnonzero(seen[1:-1] & ~(seen[:-2] & seen[2:])))
