@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasfuse.core.layers import label_map, overlaps
+from atlasfuse.core.layers import label_map, overlaps, present_labels
 from atlasfuse.core.naming import described, unify
 from atlasfuse.core.selection import Selection, without
 from atlasfuse.core.structures import Segmentation
@@ -72,19 +72,27 @@ def convert_file(
     layers = tuple(layer.trimmed() for layer in content.layers)
     [segmentation] = unify([replace(content, layers=layers)], table, meanings)
     if structures or skip:
-        segmentation = _chosen(segmentation, Selection(structures or ["all"], skip))
+        segmentation = choose_own(segmentation, Selection(structures, skip))
     if flatten:
         segmentation = replace(segmentation, layers=(label_map(segmentation),))
     elif clashes := overlaps(segmentation):
         check_overlap(output, clashes[0], segmentation.structures)
     with owned(output, force, scan=reference) as temporary:
         write_segmentation(temporary, _moved(segmentation, grid, source), reference=reference, add_to=add_to)
-    if segmentation.landmarks and not is_rtstruct_output(output):
-        names = ", ".join(landmark.structure.name for landmark in segmentation.landmarks)
-        log.warning(f"{output} cannot hold points, so it lacks {names}. An RTSTRUCT (.dcm) can.")
+    warn_of_points(output, segmentation)
+    if segmentation.named and (empty := segmentation.structures.keys() - present_labels(segmentation)):
+        log.warning(
+            f"Empty in {source}: {', '.join(segmentation.structures[k].name for k in sorted(empty))}."
+        )
     if segmentation.named and not holds_overlap(output):
         for label, structure in described(segmentation).items():
             log.info("Label %d is %s.", label, structure.name)
+
+
+def warn_of_points(output: Path, segmentation: Segmentation) -> None:
+    if segmentation.landmarks and not is_rtstruct_output(output):
+        names = ", ".join(landmark.structure.name for landmark in segmentation.landmarks)
+        log.warning(f"{output} cannot hold points, so it lacks {names}. An RTSTRUCT (.dcm) can.")
 
 
 def _write_plain(output: Path, volume: Volume, force: bool) -> None:
@@ -97,8 +105,9 @@ def _write_plain(output: Path, volume: Volume, force: bool) -> None:
         write_volume(temporary, volume)
 
 
-def _chosen(segmentation: Segmentation, selection: Selection) -> Segmentation:
-    """Points are chosen by name, like the rest."""
+def choose_own(segmentation: Segmentation, selection: Selection) -> Segmentation:
+    """Among a patient's own structures and points, of which all are wanted by default."""
+    selection = replace(selection, structures=selection.structures or ["all"])
     points = dict(enumerate(segmentation.landmarks, -len(segmentation.landmarks)))
     known = described(segmentation) | {label: landmark.structure for label, landmark in points.items()}
     selection.check(known)

@@ -126,6 +126,12 @@ def test_a_broken_file_is_named_and_loses_nothing_else(tmp_path, export, caplog,
     assert list(list_targets(tmp_path)) == ["p1", "p2", "p3"]
 
 
+def test_damage_amid_the_contours_costs_one_patient(tmp_path, export, caplog):
+    file = tmp_path / "p2/rt/RS1"
+    file.write_bytes(file.read_bytes().replace(b"\\32.5", bytes(5), 1))
+    assert numbers(tmp_path) == {"p1": 1, "p3": 3} and str(file) in caplog.text
+
+
 def test_a_remark_on_many_files_is_made_once(tmp_path):
     for number in (1, 2, 3, 4):
         rois = cord(3) | {f"Wire{number}": squares([1], kind="OPEN_PLANAR")}

@@ -133,6 +133,11 @@ def test_missing_slices_are_not_taken_for_uneven_ones(tmp_path, heights, numbers
         open_image(tmp_path)
 
 
+def test_a_lone_gap_is_real_if_no_number_is_skipped(tmp_path):
+    at_heights(tmp_path, [0, 3, 6, 12, 15, 18], [6, 5, 4, 3, 2, 1])
+    assert open_image(tmp_path).read().array[0, 0].tolist() == [0, 30, 60, 90, 120, 150, 180]
+
+
 def test_files_without_a_preamble_and_strays_of_the_same_series(tmp_path):
     files = save_series(tmp_path, ramp())
     stray = pydicom.dcmread(files[0])

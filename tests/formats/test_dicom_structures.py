@@ -148,6 +148,7 @@ def test_adding_to_a_structure_set(tmp_path, slices, caplog, syntax):
         "ReviewerName": "A^B",
     }
     theirs = structure_set(slices, rois, {"Körper": "EXTERNAL"}, SpecificCharacterSet="ISO_IR 100", **review)
+    del theirs.FrameOfReferenceUID, theirs.StudyID  # as older systems write it
     original = store(tmp_path / "rs.dcm", theirs, syntax)
     before = original.read_bytes()
     ours = named({"Cord": square(1, 3), "Череп": square(0, 7)})

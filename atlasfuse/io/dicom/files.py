@@ -86,7 +86,7 @@ def find_files(folder: Path, *, deep: bool = True) -> list[File]:
 
 def _among(paths: list[Path]) -> Iterator[File]:
     """A file cut too short to be known as DICOM is given away by its name."""
-    files = {path: read_file(path) for path in paths if is_dicom(path)}
+    files = {path: read_file(path) for path in paths if not os.access(path, os.R_OK) or is_dicom(path)}
     yield from (file for file in files.values() if file.sop_class != "1.2.840.10008.1.3.10")  # a DICOMDIR
     patterns = {name_pattern(path) for path in files}
     for path in paths:
@@ -174,10 +174,12 @@ def _with_references(file: File, dataset: Item) -> File:
     series += dataset.items("ReferencedSeriesSequence") if file.kind == "SEG" else []
     lists = ("ContourImageSequence", "ReferencedInstanceSequence")
     images = [image for each in series for keyword in lists for image in each.items(keyword)]
+    contours = [each for roi in dataset.items("ROIContourSequence") for each in roi.items("ContourSequence")]
+    # Damage is found now, while it costs one patient, and not in the middle of a run.
+    for text in (each.raw("ContourData").strip(b" \0") for each in contours):
+        if text and (text.translate(None, b"0123456789.+-eE\\ ") or text.count(b"\\") % 3 != 2):
+            raise ValueError
     if not images:  # some programs name the images only beside the contours
-        contours = [
-            each for roi in dataset.items("ROIContourSequence") for each in roi.items("ContourSequence")
-        ]
         images = [image for each in contours for image in each.items("ContourImageSequence")]
     drawn_in = {roi.word("ReferencedFrameOfReferenceUID") for roi in dataset.items("StructureSetROISequence")}
     return replace(

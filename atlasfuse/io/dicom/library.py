@@ -8,7 +8,7 @@ from typing import Any
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.dicom.elements import IMPLICIT
 
-MISSING = "DICOM needs pydicom and highdicom. Install them with: pip install 'atlasfuse[dicom]'"
+MISSING = "a library for DICOM is missing. Install it with: pip install 'atlasfuse[dicom]'"
 
 try:
     import pydicom as pydicom

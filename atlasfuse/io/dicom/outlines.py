@@ -9,6 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from atlasfuse.core.volume import Array
+from atlasfuse.errors import AtlasfuseError
+from atlasfuse.io.dicom.library import MISSING
+
+try:
+    import contourpy
+except ImportError:
+    raise AtlasfuseError(MISSING) from None
 
 _SLIDE = 0.38  # how far from midway between the two pixels a point may lie
 _SLACK = 0.025  # how far a point may be from straight and be dropped; three times this is within the margin
@@ -43,8 +50,6 @@ def outlines(mask: Array, probability: Array | None = None) -> list[list[Array]]
 
 def _traced(mask: Array) -> Iterator[list[Array]]:
     """Each island's outline and then its holes, through the points midway between pixels."""
-    import contourpy
-
     if mask.any():
         tracer = contourpy.contour_generator(z=np.pad(mask.T, 1), fill_type="OuterOffset")
         # Just over a half, so that pixels which touch by a corner stay apart.

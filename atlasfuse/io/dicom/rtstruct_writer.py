@@ -69,10 +69,12 @@ def write_rtstruct(
     add_to: Path | None = None,
     probability: Callable[[int], Volume | None] = lambda label: None,
 ) -> None:
-    source = original_for(path, add_to, series).path if add_to else series.slices[0][0].path
-    with parsing(source):
+    with parsing(source := series.slices[0][0].path):
         header = read_dataset(source)
-        dataset = _continued(header) if add_to else _preamble(header, series)
+        dataset = _preamble(header, series)
+    with parsing(source := original_for(path, add_to, series).path if add_to else source):
+        if add_to:
+            header = dataset = _continued(read_dataset(source), dataset)
         numbers = [int(roi.ROINumber) for roi in dataset.StructureSetROISequence]
         numbers += [int(item.ReferencedROINumber) for item in dataset.ROIContourSequence]
         numbers += [int(item.get("ObservationNumber") or 0) for item in dataset.RTROIObservationsSequence]
@@ -136,15 +138,15 @@ def _item(**elements: Any) -> Any:
     return item
 
 
-def _continued(dataset: Any) -> Any:
-    """A new, unapproved set with all that this one holds, and which names it as its predecessor."""
+def _continued(dataset: Any, fresh: Any) -> Any:
+    """A new, unapproved set with all that this one holds and what it lacks, and with it as predecessor."""
     derived.texts_in(dataset)  # decodes the text, while its character set is still the one in force
     before = _item(ReferencedSOPClassUID=dataset.SOPClassUID, ReferencedSOPInstanceUID=dataset.SOPInstanceUID)
     for keyword in _THEIRS:
         dataset.pop(keyword, None)
     dataset.update({**_OURS, "PredecessorStructureSetSequence": [before]})
-    for keyword in _ROI_LISTS:
-        dataset.setdefault(keyword, [])
+    for element in fresh:
+        dataset.setdefault(element.tag, element)
     return dataset
 
 

@@ -87,7 +87,7 @@ def _frames(path: Path, dataset: Item, grid: Grid) -> tuple[int, dict[int, list[
 
     The masks are moved to the grid's slice 0, because an uneven series has slices between the grid's.
     """
-    image = highdicom.seg.segread(path, lazy_frame_retrieval=True)
+    image = highdicom.seg.segread(path)
     shared = dataset.items("SharedFunctionalGroupsSequence")
     threshold = (dataset.short("MaximumFractionalValue") or 1) / 2
     frames, to_index = read_slices(path, dataset), np.linalg.inv(grid.affine)

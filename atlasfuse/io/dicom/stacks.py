@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from atlasfuse.core.volume import Array, Grid, Source, Volume
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.dicom.files import VOLUME_KEYWORDS, File, Slice, name_pattern
 from atlasfuse.io.dicom.pixels import read_pixels
 from atlasfuse.io.formats.header import lps_affine, make_grid
@@ -233,6 +233,7 @@ def _planes(path: Path, slices: list[tuple[File, Slice]], heights: Array) -> Arr
             f"{path} has missing slices: {pair(at)} lie {gaps[at]:.4g} mm apart, and most others "
             f"{usual:.4g} mm. Export the whole series again."
         )
+    log.info("%s has uneven slices, which are interpolated to %.3g mm.", path, span / count)
     snapped = np.where(misses < 0.02, planes.round(), planes)
     return snapped if (np.diff(snapped) > 0).all() else planes
 
@@ -244,9 +245,7 @@ def _first_missing(slices: list[tuple[File, Slice]], gaps: Array, finest: float)
     jumps = [b - a for a, b in itertools.pairwise(numbers)]
     if len(numbers) == len(slices) and (min(jumps) > 0 or max(jumps) < 0):
         least = min(map(abs, jumps))
-        skipped = [at for at in wide if abs(jumps[at]) > least]
-        if skipped or all(slices[at][1].thickness != slices[at + 1][1].thickness for at in _lone(wide, gaps)):
-            return next(iter(skipped), None)
+        return next((at for at in wide if abs(jumps[at]) > least), None)
     return next(iter(_lone(wide, gaps)), None)
 
 
