@@ -75,6 +75,11 @@ class Origin(NamedTuple):
     atlases: Sequence[str]
     same_as_target: Sequence[str]  # the atlases that are the very scan that was segmented
     checked: bool  # could every atlas be compared with it?
+    same_patient: Sequence[str]  # the atlases that have its PatientID
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self.same_as_target or self.same_patient)
 
 
 @dataclass(frozen=True, eq=False)

@@ -109,11 +109,12 @@ class Study:
         return _furthest_first(found)
 
     def _limit(self, deviations: Array, least: float) -> float:
-        """3.5 robust SD, or more where few values or many structures would flag over 5% of sound scans."""
+        """3.5 robust SD, or more where few values or many structures would flag too many sound scans."""
         from scipy.special import stdtrit
 
+        share = float(np.clip(2 / deviations.size, 0.005, 0.05))  # of a large cohort, 5% is a long list
         # The median absolute deviation is as precise as a standard deviation of 37% as many values.
-        multiple = max(3.5, stdtrit(0.37 * deviations.size, 1 - 0.025 / len(self.structures)))
+        multiple = max(3.5, stdtrit(0.37 * deviations.size, 1 - share / 2 / len(self.structures)))
         return max(math.log1p(least), float(multiple * 1.4826 * np.median(np.abs(deviations))))
 
     @cached_property

@@ -5,14 +5,15 @@ gives the fine texture of another person's scan, however well that is registered
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.intensity import sample_points
 from atlasfuse.core.scores import ABSTAIN
-from atlasfuse.core.volume import Array
+from atlasfuse.core.structures import Atlas
+from atlasfuse.core.volume import Array, Source, Volume
 
 _POINTS, _FEWEST_POINTS = 1500, 200
 _UNEXPLAINED = 0.35  # resampled copies of real scans leave up to 0.27, and other people from 0.53
@@ -25,7 +26,21 @@ def same_as_target(cases: Iterable[Case]) -> list[str] | None:
         for name, share in zip(case.names, _unexplained_texture(case), strict=True):
             if not np.isnan(share):
                 shares[name].append(share)
-    return sorted(name for name, own in shares.items() if np.median(own) < _UNEXPLAINED) if shares else None
+    same = sorted(name for name, own in shares.items() if np.median(own) < _UNEXPLAINED)
+    # Drawn phantoms, without noise, can all be mixed from each other.
+    return None if not shares or (len(same) > 2 and 2 * len(same) > len(shares)) else same
+
+
+def same_patient(target: Sequence[Source[Volume]], atlases: Sequence[Atlas]) -> list[str]:
+    """The atlases that have the target's DICOM PatientID, unless an anonymiser gave that to most of them."""
+
+    def patient(images: Sequence[Source[Volume]]) -> str:
+        stack = getattr(images[0].grid, "stack", None) if images else None
+        return stack.first.patient if stack else ""
+
+    own = patient(target)
+    names = [atlas.name for atlas in atlases if own and patient(atlas.images) == own]
+    return names if 2 * len(names) <= len(atlases) else []
 
 
 def _unexplained_texture(case: Case) -> Array:

@@ -154,7 +154,7 @@ def _origins(cohort: Cohort, method: str) -> Html:
         return ", ".join(sorted({word for origin in origins.values() for word in fact(origin)}))
 
     unchecked = [case for case in cohort.results[method] if case not in origins or not origins[case].checked]
-    found = [case for case, origin in origins.items() if origin.same_as_target]
+    found = [case for case, origin in origins.items() if origin.leaks]
     verdicts = [f"{some(found)}."] * bool(found) + [f"Not known for {some(unchecked)}."] * bool(unchecked)
     facts = {
         "Version": each(lambda origin: [f"atlasfuse {origin.version}"]),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from atlasfuse.evaluate.cohort import Cohort, Spread
+from atlasfuse.evaluate.cohort import Cohort, Origin, Spread
 from atlasfuse.evaluate.metrics import Measurement
 
 _KINDS: dict[str, Callable[[Measurement], bool]] = {
@@ -50,9 +50,8 @@ def cautions(cohort: Cohort) -> list[str]:
     """Why the scores may mislead."""
     methods = defaultdict(list)
     for method, origins in cohort.origins.items():
-        own = {case: origin.same_as_target for case, origin in origins.items() if origin.same_as_target}
-        if own:
-            listed = some([f"{case} is the atlas {' and '.join(names)}" for case, names in own.items()])
+        if own := {case: origin for case, origin in origins.items() if origin.leaks}:
+            listed = some([f"{case} {_leak(origin)}" for case, origin in own.items()])
             others = Spread.of(v for case, v in cohort.scores(method, "dice").items() if case not in own)
             whose = f" for {method}" * (len(cohort.results) > 1)
             methods[listed].append(
@@ -66,3 +65,8 @@ def cautions(cohort: Cohort) -> list[str]:
         ),
         *cohort.warnings,
     ]
+
+
+def _leak(origin: Origin) -> str:
+    verb = "is" if origin.same_as_target else "has the PatientID of"
+    return f"{verb} the atlas {' and '.join(origin.same_as_target or origin.same_patient)}"

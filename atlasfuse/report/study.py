@@ -33,7 +33,7 @@ def study_report(study: Study, thumbnails: Mapping[str, bytes], links: Mapping[s
         (len({finding.scan for finding in study.jumps}), "with a jump"),
     ]
     tiles = (_tile(study, index, thumbnails, links) for index in measured)
-    unlabelled = _listed(f"{len(lacking)} scans", ("Scan", "Status", "Cause"), lacking, 3)
+    unlabelled = _listed(f"{len(lacking)} of {len(scans)}", ("Scan", "Status", "Cause"), lacking, 3)
     return page(
         "Cohort report",
         "No truth was used.",
@@ -58,10 +58,10 @@ def _spreads(study: Study) -> Iterator[Html]:
             spread = Spread.of(known.tolist())
             numbers = spread.median, spread.mean, spread.sd, known.min(), known.max()
             rows.append([name, spread.n, *map(size_text, numbers)])
-            boxes += [(name, 100 * known / spread.median)] if spread.median else []
+            boxes += [(name, np.minimum(100 * known / spread.median, 250))] if spread.median else []
     header = "Structure", "Scans", "Median ml", "Mean ml", "SD ml", "Least ml", "Greatest ml"
     yield _listed("By structure", header, rows, 1)
-    title = "Volume, % of the cohort's median"
+    title = "Volume, % of the median, up to 250"
     plots = [box_plot(title, boxes[at : at + _LONG_TABLE]) for at in range(0, len(boxes), _LONG_TABLE)]
     yield folded("Spread", tag("div", *plots, class_="plots"), shown=len(plots) <= 2)
 
@@ -86,7 +86,7 @@ def _findings(study: Study, findings: Sequence[Finding], header: Sequence[str]) 
         ]
         for f in findings[:_MOST_ROWS]
     ]
-    count = f"{len(rows)} of {len(findings)}, largest first"
+    count = f"{len(findings)}, largest first" + f"; {len(rows)} are shown" * (len(rows) < len(findings))
     return _listed(count, header, rows, len(header) - 3) if rows else note("None.")
 
 

@@ -1,19 +1,21 @@
 """What made each result, by its provenance file, and whether its own patient was among the atlases."""
 
 import hashlib
-import json
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from atlasfuse.core.selection import without
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.cohort import Origin
 from atlasfuse.evaluate.runs import structure_runs
-from atlasfuse.io.outputs import provenance_path
+from atlasfuse.io.outputs import provenance_path, read_json
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 
@@ -22,10 +24,24 @@ _UNREADABLE = OSError, ValueError, LookupError, TypeError, AttributeError
 
 def recorded_names(result: Path) -> dict[int, Structure]:
     try:
-        rows = json.loads(provenance_path(result).read_bytes())["structures"]
+        rows = read_json(provenance_path(result))["structures"]
         return {int(row["label"]): Structure(str(row["name"])) for row in rows if row["name"]}
     except _UNREADABLE:
         return {}
+
+
+def own_part(result: Segmentation, path: Path) -> Segmentation:
+    """Without the ROIs that --add-to took over, which may be the truth's, and under the atlases' names."""
+    with suppress(*_UNREADABLE):
+        if result.named and read_json(provenance_path(path))["inputs"]["add_to"]:
+            ours = {}
+            for recorded in recorded_names(path).values():
+                written = re.compile(rf"{re.escape(recorded.name)}(_auto(_\d+)?)?", re.IGNORECASE)
+                if labels := [v for v, own in result.structures.items() if written.fullmatch(own.name)]:
+                    ours[max(labels)] = replace(result.structures[max(labels)], name=recorded.name)
+            if ours:
+                return replace(without(result, result.structures.keys() - ours.keys()), structures=ours)
+    return result
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class Origins:
     def of(self, result: Path, truth: Segmentation) -> Origin | None:
         """None for a result that has no provenance file which can be read."""
         try:
-            provenance = json.loads(provenance_path(result).read_bytes())
+            provenance = read_json(provenance_path(result))
             atlases, options = provenance["inputs"]["atlases"], provenance["options"]
             stages = [options.get(stage) for stage in ("method", "mrf", "refine")]
             # A run that saw no images, or one of release 0.1.0, could not tell; the labels may.
@@ -49,6 +65,7 @@ class Origins:
                 [str(atlas["name"]) for atlas in atlases],
                 [*map(str, same)],
                 checked,
+                [*map(str, provenance["inputs"].get("same_patient", ()))],
             )
         except _UNREADABLE:
             return None

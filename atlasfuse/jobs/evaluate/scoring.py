@@ -20,7 +20,7 @@ from atlasfuse.io.criteria import read_criteria
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.paths import is_dicom
 from atlasfuse.io.segmentations import open_segmentation
-from atlasfuse.jobs.evaluate.origins import recorded_names
+from atlasfuse.jobs.evaluate.origins import own_part, recorded_names
 from atlasfuse.runtime.workers import Workers
 
 Side = Path | Source[Segmentation]
@@ -139,7 +139,9 @@ def open_truth(truth: Side, results: Iterable[Side], image: Grid | None = None) 
 def open_result(result: Side, truth: Source[Segmentation]) -> Source[Segmentation]:
     source = _opened(result, truth.grid)
     source.grid.check_on(truth.grid, source.name, truth.name)
-    return source
+    if not isinstance(result, Path):
+        return source
+    return Source(source.name, source.grid, lambda: own_part(source.read(), result), source.files)
 
 
 def open_named(path: Path, reference: Grid | None = None) -> Source[Segmentation]:
