@@ -19,6 +19,7 @@ from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
+from atlasfuse.quality.identity import same_patient
 
 PathLike = str | os.PathLike[str]
 Image = PathLike | Volume
@@ -89,6 +90,7 @@ class Request(Generic[ImageT]):
         return {
             "target": [str(path) for path in self.target] or [source.name for source in inputs.target],
             "atlases": atlases,
+            **({"same_patient": names} if (names := same_patient(inputs.target, inputs.atlases)) else {}),
             "exclude": [{"label": label, "mask": str(path)} for label, path in self.exclude],
             **{
                 name: (path := getattr(self, name)) and str(path)
