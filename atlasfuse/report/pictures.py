@@ -14,7 +14,7 @@ from atlasfuse.report.page import Html, tag
 # For the plane across each canonical axis: its name, and the marks at the left, right, top and bottom.
 _PLANES = ("axial", "RLAP"), ("coronal", "RLSI"), ("sagittal", "APSI")
 _SOFT_TISSUE = -160.0, 240.0  # HU
-_MARGIN_MM = 12
+_MARGIN_MM, _MARGIN_VOXELS = 12, 24  # the lesser of the two, for small animals' sake
 MOST_PICTURES = 24  # in one report
 
 
@@ -39,12 +39,13 @@ def three_planes(image: Volume | None, grid: Grid, contours: Sequence[Contour]) 
 
 
 def cut_planes(
-    image: Volume | None, grid: Grid, contours: Sequence[Contour]
+    image: Volume | None, grid: Grid, contours: Sequence[Contour], margin_mm: float = _MARGIN_MM
 ) -> tuple[Grid, float, dict[int, list[Array]], dict[int, Array]]:
     """A cube around the contours, its side in mm, and for each axis a slice of the masks and the image."""
     whole = tuple(slice(0, size) for size in grid.shape)
     extent = union_box([runs_box(contour.runs) for contour in contours] or [whole])
-    side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * _MARGIN_MM
+    margin_mm = min(margin_mm, _MARGIN_VOXELS * min(grid.spacing))
+    side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * margin_mm
     view = tuple(_widened(side, side_mm / edge) for side, edge in zip(extent, grid.spacing, strict=True))
     planes = {}
     for axis in range(3):
@@ -106,14 +107,14 @@ def _panel(axis: int, view: Grid, side_mm: float, grey: Array | None, layers: li
     transform = f"translate(50 50) scale({across:.5g} {down:.5g}) translate({-columns / 2} {-rows / 2})"
     name, marks = _PLANES[axis]
     places = (3.5, 51.5), (96.5, 51.5), (50, 5.5), (50, 97.5)
-    bar = max(mm for mm in (5, 10, 20, 50, 100) if mm <= side_mm / 4)
+    bar = max(mm for power in range(-9, 3) for unit in (1, 2, 5) if (mm := unit * 10.0**power) <= side_mm / 4)
     return tag(
         "svg",
         tag("g", *layers, transform=transform),
         *(tag("text", m, x=x, y=y, text_anchor="middle") for m, (x, y) in zip(marks, places, strict=True)),
         tag("text", name, x=2, y=5.5),
         tag("rect", x=2, y=97, width=bar * 100 / side_mm, height=0.6),
-        tag("text", f"{bar} mm", x=2, y=95.5, font_size=3.2),
+        tag("text", f"{bar:g} mm", x=2, y=95.5, font_size=3.2),
         viewBox="0 0 100 100",
         role="img",
         aria_label=name,

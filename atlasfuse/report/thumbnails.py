@@ -5,13 +5,14 @@ import io
 import numpy as np
 from PIL import Image
 
+from atlasfuse.core.masks import dilated
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Volume
 from atlasfuse.evaluate.runs import structure_runs
 from atlasfuse.io.formats.slicer import default_color
 from atlasfuse.report.pictures import Contour, cut_planes
 
-SIDE = 112  # pixels, of each plane
+SIDE = 128  # pixels, of each plane
 
 
 def thumbnail(image: Volume | None, result: Segmentation) -> bytes:
@@ -19,7 +20,8 @@ def thumbnail(image: Volume | None, result: Segmentation) -> bytes:
     grid = result.grid.canonical()
     runs = structure_runs(result, grid)
     colors = [(own.color if (own := result.structures.get(v)) else None) or default_color(v) for v in runs]
-    view, side_mm, masks, greys = cut_planes(image, grid, [Contour(each, "") for each in runs.values()])
+    view, side_mm, masks, greys = cut_planes(image, grid, [Contour(each, "") for each in runs.values()], 3)
+    width = 2 if len(runs) <= 12 else 1  # WebP halves the resolution of colour, but many lines hide the scan
     pixels = np.zeros((3, SIDE, SIDE, 3), np.uint8)
     for axis in masks:
         side = side_mm / np.delete(view.spacing, axis)
@@ -29,9 +31,9 @@ def thumbnail(image: Volume | None, result: Segmentation) -> bytes:
             if mask.any():
                 shade = _resized(mask * np.uint8(255), side)
                 # A structure that is thinner than a pixel still shows.
-                pixels[axis][_border(shade > min(127, shade.max() // 2))] = color
+                pixels[axis][_border(shade > min(127, shade.max() // 2), width)] = color
     file = io.BytesIO()
-    Image.fromarray(np.hstack([*pixels])).save(file, "WEBP", quality=70)
+    Image.fromarray(np.hstack([*pixels])).save(file, "WEBP", quality=60)
     return file.getvalue()
 
 
@@ -42,6 +44,5 @@ def _resized(plane: Array, side: Array) -> Array:
     return np.asarray(Image.fromarray(plane).resize((SIDE, SIDE), Image.Resampling.BILINEAR, box))
 
 
-def _border(mask: Array) -> Array:
-    padded = np.pad(mask, 1)
-    return mask & ~(padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:])
+def _border(mask: Array, width: int) -> Array:
+    return mask & dilated(~mask, (width, width))

@@ -70,14 +70,14 @@ def test_a_change_that_everyone_shares_is_no_jump_and_a_few_participants_are_eno
 def test_a_thumbnail_is_to_scale_and_has_the_patient_s_right_on_the_left():
     grid = Grid((60, 30, 20), np.diag([1.0, 2, 3, 1]))
     labels = np.zeros(grid.shape, np.uint8)
-    labels[18:42, 9:21, 6:14] = 1  # 24 mm each way, in a view of 1.1 * 24 + 24 mm
+    labels[18:42, 9:21, 6:14] = 1  # 24 mm each way, in a view of 1.1 * 24 + 6 mm
     result = Segmentation(grid, (Volume(labels, grid),), {1: Structure("a", (0, 255, 0))})
     pixels = np.asarray(
         Image.open(io.BytesIO(thumbnail(Volume(np.indices(grid.shape)[0], grid), result))), int
     )
     for plane in np.split(pixels, 3, axis=1):
-        green = np.argwhere(plane[..., 1] - plane[..., 0] > 40)
-        assert np.ptp(green, axis=0) == pytest.approx([SIDE * 24 / 50.4] * 2, abs=3)
+        green = np.argwhere(plane[..., 1] - plane[..., 0] > 90)
+        assert np.ptp(green, axis=0) == pytest.approx([SIDE * 24 / 32.4] * 2, abs=4)
     assert pixels[3, 3, 0] > pixels[3, SIDE - 3, 0] + 150
 
 
@@ -93,7 +93,7 @@ def test_a_browser_shows_2000_scans_worst_first_and_runs_nothing(tmp_path):
         Scan("cut", "done", volumes={"s0": 0.5, "s1": 3}, flags=flags, estimated_dice=0.5),
     )
     page = study_report(cohort, {scan.case: picture for scan in cohort.scans}, {"cut": "cut.html"})
-    assert len(page) < 2000 * (len(base64.b64encode(picture)) + 400) < 15e6
+    assert len(page) < 2000 * (len(base64.b64encode(picture)) + 400) < 20e6
     dom, pixels = shown(page, tmp_path, height=2000)
     assert "<title>Cohort report</title>" in dom and "<script" not in dom and dom.count("<img") == 1999
     first = re.search("<figure.*?</figure>", dom)[0]
