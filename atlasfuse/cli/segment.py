@@ -1,5 +1,7 @@
 from typing import Any
 
+import click
+
 from atlasfuse.cli.common import command
 from atlasfuse.cli.options import input_options, output_options, recipe_options, run_fusion
 from atlasfuse.cli.register import registration_options
@@ -8,6 +10,11 @@ from atlasfuse.runtime.workers import Workers
 
 @command
 @input_options
+@click.option(
+    "--same-subject",
+    is_flag=True,
+    help="The atlas is this patient's earlier scan, so target volumes and points carry over.",
+)
 @output_options
 @registration_options
 @recipe_options

@@ -33,6 +33,7 @@ class Inputs:
     roi: Source[Volume] | Literal["bone"] | None = None  # where unregistered atlases are shifted to
     probabilities: Sequence[Probabilities] = ()  # scores from elsewhere, in place of atlases
     selection: Selection = field(default_factory=Selection)
+    own_points: bool = False  # are the atlas's points of interest the patient's own, and so wanted?
 
     @cached_property
     def reference(self) -> Source[Volume] | Source[Segmentation]:

@@ -32,6 +32,12 @@ def fuse_files(
     with collected_warnings() as warnings:
         inputs = request.open()
         outputs.check(request, inputs, recipe)
+        replan = None
+        if request.same_subject:
+            from atlasfuse.jobs.replan import Replan
+
+            replan = Replan.of(inputs, recipe, force=outputs.force)
+            inputs, recipe = replan.inputs, replan.recipe
     if alignment and alignment.work:
         from atlasfuse.pipeline.transform_cache import cache_folder
 
@@ -49,7 +55,8 @@ def fuse_files(
             result = run(job, recipe, force=True)
             save_report(outputs.report, result, described(result), request.scan)
         raise
-    save(result, described(result), request.scan, outputs, workers)
+    changes = replan.report(result.segmentation, outputs.output) if replan else {}
+    save(result, described(result) | changes, request.scan, outputs, workers)
     flagged = [row for row in result.quality["structures"] if row["review"] and not result.misfit]
     for row in flagged[:_MOST_SHOWN]:
         log.warning("Review %s: %s.", row["name"] or f"label {row['label']}", "; ".join(row["reasons"]))

@@ -45,6 +45,7 @@ class Request(Generic[ImageT]):
     channel_labels: Sequence[int] | None = None
     structures: Sequence[str | int] = ()
     skip: Sequence[str | int] = ()
+    same_subject: bool = False
 
     @property
     def scan(self) -> Path | None:

@@ -15,6 +15,7 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
     read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
     if not any(map(_labelled, read)):
         raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
+    read = read if inputs.own_points else [replace(each, landmarks=()) for each in read]
     chosen, left_out = inputs.selection.apply(unify(read, inputs.table, inputs.aliases))
     if not any(map(_labelled, chosen)):
         raise AtlasfuseError("the structures that are wanted are empty in every atlas.")

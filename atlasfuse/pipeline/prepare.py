@@ -15,7 +15,7 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.scores import CODE, LabelScores
-from atlasfuse.core.structures import Segmentation, Structure
+from atlasfuse.core.structures import Landmark, Segmentation, Structure
 from atlasfuse.core.volume import Grid, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.pipeline.labels import read_labels
@@ -41,6 +41,7 @@ class Prepared:
     views: Sequence[Case]  # given a target, what judges each case: itself, or a few atlases with images
     given: Sequence[LabelScores] = ()  # each case's scores, where they come from elsewhere
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the provenance file
+    landmarks: tuple[Landmark, ...] = field(default=(), kw_only=True)
     native: Mapping[int, Native] = field(default_factory=dict)
 
 
@@ -94,7 +95,17 @@ def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
     overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
     given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
     grid, named = inputs.reference.grid, segmentations[0].named
-    return Prepared(grid, tuple(cases), structures, named, overlap, views, given, notes)
+    return Prepared(
+        grid,
+        tuple(cases),
+        structures,
+        named,
+        overlap,
+        views,
+        given,
+        notes,
+        landmarks=segmentations[0].landmarks,
+    )
 
 
 def _report_undrawn(undrawn: Mapping[int, Sequence[str]], structures: Mapping[int, Structure]) -> None:

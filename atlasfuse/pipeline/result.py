@@ -43,7 +43,9 @@ class Result:
             values = case.values.astype(np.min_scalar_type(case.values[-1]))
             layers.append(Volume(values[scores.code_map()], case.grid))
         prepared = self.prepared
-        whole = Segmentation(prepared.grid, tuple(layers), prepared.structures, prepared.named)
+        whole = Segmentation(
+            prepared.grid, tuple(layers), prepared.structures, prepared.named, prepared.landmarks
+        )
         return whole if prepared.overlap or len(layers) == 1 else replace(whole, layers=(label_map(whole),))
 
     @property

@@ -6,6 +6,7 @@ import numpy as np
 
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box
+from atlasfuse.register.points import moved_points
 from atlasfuse.register.scan import read_values
 from atlasfuse.register.transform import Transform, scaling, whole
 
@@ -32,7 +33,13 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
 
     def labels() -> Segmentation:
         segmentation = atlas.labels.read()
-        return replace(segmentation, grid=grid, layers=tuple(map(layer, segmentation.layers)))
+        points = tuple(
+            replace(each, points=moved_points(each.points, transform, target, own))
+            for each in segmentation.landmarks
+        )
+        return replace(
+            segmentation, grid=grid, layers=tuple(map(layer, segmentation.layers)), landmarks=points
+        )
 
     def coverage() -> Volume:
         if atlas.coverage:
