@@ -19,7 +19,7 @@ from atlasfuse.cli.register import registration_options
 from atlasfuse.errors import UsageError
 from atlasfuse.runtime.workers import Workers
 
-_FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "masks", "bids")
+_FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "seg.dcm", "masks", "bids")
 _EXTRAS = {
     "--save-probabilities": "probabilities",
     "--save-uncertainty": "uncertainty",

@@ -9,7 +9,7 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.core.naming import name_key
+from atlasfuse.core.naming import name_key, structure_key
 from atlasfuse.core.structures import Structure
 from atlasfuse.core.volume import Array, Source, Volume
 from atlasfuse.errors import AtlasfuseError, UsageError
@@ -18,10 +18,13 @@ from atlasfuse.errors import AtlasfuseError, UsageError
 def exclusion_zones(
     inputs: Inputs, structures: Mapping[int, Structure], values: set[int]
 ) -> list[tuple[int, Source[Volume]]]:
-    by_name = {name_key(structure.name): label for label, structure in structures.items()}
+    by_name = {
+        key(own.name): label for key in (structure_key, name_key, str) for label, own in structures.items()
+    }
     zones = []
     for label, zone in inputs.exclusions:
-        value = int(label) if str(label).isdecimal() else by_name.get(name_key(str(label)))
+        named = (by_name.get(key(str(label))) for key in (str, name_key, structure_key))
+        value = int(label) if str(label).isdecimal() else next(filter(None, named), None)
         if value == 0:
             raise UsageError(
                 "--exclude cannot bar the background, which is what a barred label gives way to."
