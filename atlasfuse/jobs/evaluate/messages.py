@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from atlasfuse.errors import log
 
 _PATH = re.compile(r"[^\s'\"]*[/\\][^\s:,'\"]*")
-_MEASURE = re.compile(r"\d[\d.e+-]* (mm|contour)")
+_MEASURE = re.compile(r"\d[\d.e+-]* (mm|contour)|\d+\.\d+")
 
 
 def grouped(messages: Iterable[str]) -> list[str]:
