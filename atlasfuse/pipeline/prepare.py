@@ -23,6 +23,7 @@ from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels, l
 from atlasfuse.pipeline.memory import check_memory, needed_memory
 from atlasfuse.pipeline.zones import constrained, exclusion_zones
 from atlasfuse.quality.extent import Native
+from atlasfuse.quality.headers import check_sides
 from atlasfuse.quality.undrawn import never_drawn
 from atlasfuse.runtime.workers import Workers
 
@@ -137,7 +138,9 @@ def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> 
     present = {int(value) for case in cases for value in case.values[1:]}
     structures = {value: inputs.table.get(value, Structure(f"Label_{value}")) for value in sorted(present)}
     zones = exclusion_zones(inputs, structures, present)
-    overlap = next(iter(overlaps(Segmentation(grid, tuple(each.winners for each in proposed)))), None)
+    winners = Segmentation(grid, tuple(each.winners for each in proposed), structures)
+    check_sides(inputs.sources(), [winners])
+    overlap = next(iter(overlaps(winners)), None)
     cases = [constrained(case, inputs, zones) for case in cases]
     given = [each.scores(case.grid) for each, case in zip(proposed, cases, strict=True)]
     return Prepared(grid, tuple(cases), structures, False, overlap, cases, given)

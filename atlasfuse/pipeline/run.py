@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.catalog.base import load
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import overlaps
 from atlasfuse.core.selection import EVERYTHING
@@ -46,6 +47,8 @@ def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
         from atlasfuse.register.locate import for_shifted_atlases
 
         recipe = for_shifted_atlases(recipe)
+    for stage in recipe.stages:
+        load(stage.function)  # if it lacks a library, say so before the work
     key = needs(job.inputs, recipe), job.alignment and recipe.select
     if key not in job._loaded:
         job._loaded.clear()

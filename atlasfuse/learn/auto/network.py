@@ -4,6 +4,8 @@
 
 with a softmax over the voxel's candidates, trained by Adam on the cross-entropy. A layer is one vector
 wide. Every sum has a fixed order, so the same examples give the same bits on any number of threads.
+
+No library trains it, because importing PyTorch or scikit-learn takes as long as a small `auto`.
 """
 
 import math
