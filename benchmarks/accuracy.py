@@ -16,7 +16,7 @@ import atlasfuse
 from atlasfuse.catalog import Recipe
 from atlasfuse.learn import auto
 from atlasfuse.learn.auto.training import fit
-from atlasfuse.pipeline.stages import score_case
+from atlasfuse.pipeline.stages import score_case, score_cases
 
 
 def scored(result, truth):
@@ -40,9 +40,15 @@ def ablations(result):
     )
     evidence, labels = auto.Evidence(case), case.values.size
     corrected = auto.correct(evidence, auto.Corrector(**fit(case.without_target())), case)
-    yield "without the network", auto.favour_dice(auto.follow_contours(evidence.start, case), labels)
-    yield "without the Gaussian process", auto.favour_dice(corrected, labels)
-    yield "without the Dice rule", auto.follow_contours(corrected, case)
+
+    def decided(scores):
+        return auto.supported(auto.favour_dice(scores, labels), evidence.start, case)
+
+    followed = auto.follow_contours(corrected, case)
+    yield "without the network", decided(auto.follow_contours(evidence.start, case))
+    yield "without the Gaussian process", decided(corrected)
+    yield "without the Dice rule", auto.supported(followed, evidence.start, case)
+    yield "without the test of support", auto.favour_dice(followed, labels)
     yield "jlf", score_case(unscreened, Recipe("jlf"))
 
 
@@ -84,7 +90,7 @@ def measure_cohort(name, folder, estimates):
             for part, case in zip(
                 ("three atlases left out", "three atlases spoilt"), spoilt(result), strict=True
             ):
-                others[part] = replace(result, scores=[score_case(case, Recipe())])
+                others[part] = replace(result, scores=score_cases([case], Recipe()))
             found["named"].append(set(case.names[:3]) <= set(others[part].details["atlases_left_out"]))
         everyone = {"auto": metrics} | {part: scored(other, truth) for part, other in others.items()}
         common = [
@@ -111,7 +117,7 @@ def few_atlases(cohorts):
                     np.random.default_rng(seed).permutation(len(case.names))[:count].tolist()
                 )
                 case = case if images else replace(case, images=None, target=None)
-                results = (replace(result, scores=[score_case(case, Recipe(method))]) for method in methods)
+                results = (replace(result, scores=score_cases([case], Recipe(method))) for method in methods)
                 dice.append(
                     [np.mean([m["dice"] for m in scored(r, path / "truth.nii.gz").values()]) for r in results]
                 )

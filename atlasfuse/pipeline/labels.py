@@ -1,13 +1,19 @@
 """Reads the atlases' labels: one value for each structure, and only the structures that are wanted."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import unify
+from atlasfuse.core.selection import without
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.quality.headers import check_sides
 from atlasfuse.runtime.workers import Workers
+
+_MANY = 5  # atlases
 
 
 def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Segmentation], dict[str, str]]:
@@ -17,6 +23,13 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
         raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
     read = read if inputs.own_points else [replace(each, landmarks=()) for each in read]
     chosen, left_out = inputs.selection.apply(unify(read, inputs.table, inputs.aliases))
+    if not inputs.selection.structures and (lone := _in_one_atlas(chosen)):
+        names = ", ".join(lone.values())
+        log.warning(
+            "Left out, as only one atlas has each: %s. --aliases can join a name, or --structures ask.", names
+        )
+        left_out |= dict.fromkeys(lone.values(), "only one atlas has it")
+        chosen = [without(each, lone) for each in chosen]
     if not any(map(_labelled, chosen)):
         raise AtlasfuseError("the structures that are wanted are empty in every atlas.")
     atlases, segmentations = [], []
@@ -28,6 +41,15 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
             segmentations.append(part)
     check_sides([inputs.reference, *inputs.sources()], segmentations)
     return atlases, segmentations, left_out
+
+
+def _in_one_atlas(segmentations: Sequence[Segmentation]) -> dict[int, str]:
+    """Named structures that are more likely a patient's lesion, a helper or a misspelling than anatomy."""
+    if len(segmentations) < _MANY or not segmentations[0].named:
+        return {}
+    found = Counter(label for each in segmentations for label in present_labels(each))
+    names = {label: own.name for each in segmentations for label, own in each.structures.items()}
+    return {label: names[label] for label in sorted(found) if found[label] == 1 < max(found.values())}
 
 
 def _trimmed(segmentation: Segmentation) -> Segmentation:

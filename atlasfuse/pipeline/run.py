@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from atlasfuse.errors import MisfitError, UsageError, collected_warnings
 from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.prepare import Prepared, needs, prepare
 from atlasfuse.pipeline.result import Result
-from atlasfuse.pipeline.stages import score_case
+from atlasfuse.pipeline.stages import score_cases
 from atlasfuse.quality.extent import Native, native_facts
 from atlasfuse.quality.fit import Fit, misfit
 from atlasfuse.quality.survey import Survey
@@ -64,8 +63,7 @@ def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
     if cause and not force:
         raise MisfitError(cause)
     with collected_warnings() as warnings:
-        pairs = zip_longest(prepared.cases, prepared.given)
-        scores = [score_case(case, recipe, given, job.models) for case, given in pairs]
+        scores = score_cases(prepared.cases, recipe, prepared.given, job.models)
     return Result(prepared, recipe, scores, fits, cause, [*earlier, *warnings])
 
 

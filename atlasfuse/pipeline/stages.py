@@ -1,9 +1,10 @@
 """Runs a recipe on one case: chooses the atlases, then the method, the MRF and the refinement."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +16,34 @@ from atlasfuse.errors import log
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.weights import most_similar
 from atlasfuse.io.store import remembered
-from atlasfuse.quality.survey import Survey
+from atlasfuse.quality.survey import Survey, screen
+
+
+def score_cases(
+    cases: Sequence[Case], recipe: Recipe, given: Sequence[LabelScores] = (), models: Path | None = None
+) -> list[LabelScores]:
+    """Start from the `given` scores if the recipe has no method."""
+    surveys, details = [Survey.of(case) for case in cases], {}
+    if recipe.stages[0].fit:  # a bad atlas would teach bad lessons
+        details["atlases_left_out"] = bad = screen(surveys)
+        for name, reason in bad.items():
+            log.warning("Atlas %s is left out: %s.", name, reason)
+        cases = [case.shared("screened", partial(_without, case, bad)) for case in cases]
+    else:
+        for survey in surveys:
+            for i, reason in survey.swapped_atlases().items():
+                log.warning("Check atlas %s: %s.", survey.case.names[i], reason)
+    found = [score_case(case, recipe, scores, models) for case, scores in zip_longest(cases, given)]
+    return [replace(scores, details={**scores.details, **details}) for scores in found]
 
 
 def score_case(
     case: Case, recipe: Recipe, scores: LabelScores | None = None, models: Path | None = None
 ) -> LabelScores:
-    """Start from `scores` if the recipe has no method. Recipes that start alike share that work."""
-    details: dict[str, Any] = {}
+    """Recipes that start alike share that work."""
     if recipe.select and recipe.select < len(case.names):
         everyone, count = case, recipe.select
         case = case.shared(("select", count), lambda: everyone.with_atlases(most_similar(everyone, count)))
-    if recipe.stages[0].fit:  # a bad atlas would teach bad lessons
-        case, details["atlases_left_out"] = case.shared("screened", partial(_screened, case))
-        for name, reason in details["atlases_left_out"].items():
-            log.warning("Atlas %s is left out: %s.", name, reason)
-    else:
-        for i, reason in Survey.of(case).swapped_atlases().items():
-            log.warning("Check atlas %s: %s.", case.names[i], reason)
     history: tuple[Any, ...] = (scores,)
     for stage in recipe.stages:
         settings = recipe.settings(stage)
@@ -40,13 +51,14 @@ def score_case(
         scores = case.shared(history, partial(_run_stage, stage, settings, case, scores, models))
     assert scores is not None
     used = {"atlases_used": sorted(case.names), "disputed_voxels": case.region.voxels.size}
-    return replace(scores, details={**used, **scores.details, **details})
+    return replace(scores, details={**used, **scores.details})
 
 
-def _screened(case: Case) -> tuple[Case, dict[str, str]]:
-    bad = Survey.of(case).bad_atlases()
-    kept = case.with_atlases([i for i in range(len(case.names)) if i not in bad])
-    return kept, {case.names[i]: reason for i, reason in bad.items()}
+def _without(case: Case, names: Collection[str]) -> Case:
+    """A group that only these atlases have keeps them."""
+    return case.with_atlases(
+        [i for i, name in enumerate(case.names) if name not in names] or range(len(case.names))
+    )
 
 
 def _run_stage(

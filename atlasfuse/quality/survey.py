@@ -6,6 +6,8 @@ what matches better after a move was out of place.
 
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -141,6 +143,18 @@ class Survey:
         typical = np.median(images[1:], 0)
         nearer = np.abs(images[1 + atlas] - images[0]).sum() < np.abs(typical - images[0]).sum()
         return bool(nearer and cosine(images[1 + atlas] - typical, images[0] - typical) > _SAME_WAY)
+
+
+def screen(surveys: Sequence[Survey]) -> dict[str, str]:
+    """The atlases to leave out, and why. One small structure that is off does not condemn an atlas."""
+    against: defaultdict[str, float] = defaultdict(float)
+    reasons = {}
+    for survey in sorted(surveys, key=lambda survey: survey.size):
+        bad, swapped = survey.bad_atlases(), survey.swapped_atlases()
+        for i, name in enumerate(survey.case.names):
+            against[name] += math.inf if i in swapped else survey.size if i in bad else -survey.size
+        reasons |= {survey.case.names[i]: reason for i, reason in bad.items()}
+    return {name: reason for name, reason in reasons.items() if against[name] > 0}
 
 
 def _swapped(codes: Array, others: Array) -> tuple[int, int] | None:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from cases import head, like
+from cases import head, like, mean_dice
 
 import atlasfuse as api
 from atlasfuse import AtlasfuseError, Structure
@@ -82,3 +82,27 @@ def test_choosing_among_the_labels_of_maps():
         chosen = api.fuse(target, atlases, method="mv", **choice).labels.array
         assert np.unique(chosen).tolist() == [0, 1, 3]
         assert np.mean(chosen[everything == 1] == 1) > 0.98
+
+
+def test_a_clinics_untidy_set_raises_no_alarm(tmp_path):
+    target, truth, atlases = head()
+    for i, (image, labels) in enumerate(atlases):
+        api.write(tmp_path / f"images/{i}.nii", image)
+        masks = {
+            "Parotid_L": labels.array == 1,
+            "Parotid_R": labels.array == 2,
+            "Mandible": labels.array == 3,
+        }
+        masks[f"zRing{i}"] = np.roll(labels.array > 0, 3 * i, 0)
+        if i == 0:
+            masks["Jaw"], masks["Cyst"] = masks.pop("Mandible"), np.roll(labels.array == 1, 9, 1)
+        if i in (1, 2):
+            del masks[("Parotid_L", "Parotid_R")[i - 1]]
+        for name, mask in masks.items():
+            api.write(tmp_path / f"labels/{i}/{name}.nii", like(labels, mask.astype(np.uint8)))
+    result = api.fuse(target, tmp_path)
+    (warning,) = result.warnings
+    assert "Cyst, Jaw" in warning and "--aliases" in warning
+    rows = {row["name"]: row["label"] for row in result.quality["structures"]}
+    assert sorted(rows) == ["Mandible", "Parotid_L", "Parotid_R"]
+    assert mean_dice(result.labels.array == rows["Parotid_L"], truth.array == 1) > 0.75
