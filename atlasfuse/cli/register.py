@@ -15,7 +15,15 @@ registration_options = combined(
         "--resolution",
         type=click.FloatRange(0, 1000, min_open=True, max_open=True),
         metavar="MM",
-        help="Voxel edge of the deformable step.  [default: the target's, within 2 million voxels]",
+        help="Voxel edge of the deformable step.  [default: the target's, within 6 million voxels]",
+    ),
+    click.option(
+        "--mirror",
+        is_flag=True,
+        help="Also use each atlas mirrored, with left and right structures exchanged.",
+    ),
+    click.option(
+        "--target-mask", type=PATH, metavar="MASK", help="Register on this part of the target only."
     ),
 )
 
@@ -36,6 +44,6 @@ def register(workers: Workers, output: Path, **options: Any) -> None:
     """
     from atlasfuse.jobs.register import register_files
     from atlasfuse.jobs.request import Request
+    from atlasfuse.register.settings import Alignment
 
-    paths = take(Request, options)
-    register_files(paths, output, workers, **options)
+    register_files(take(Request, options), output, workers, take(Alignment, options), **options)

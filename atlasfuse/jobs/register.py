@@ -1,13 +1,15 @@
 """`register` from file names to files: an atlas set on the target's grid, with its transforms."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from atlasfuse import __version__
-from atlasfuse.core.volume import Array, Grid
+from atlasfuse.core.volume import Array, Grid, Source, Volume
 from atlasfuse.errors import AtlasfuseError, collected_warnings
-from atlasfuse.io.outputs import atomic, check_kind, check_outputs, provenance_path, write_text
+from atlasfuse.io.formats.streams import compressed
+from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path, write_chunks, write_text
 from atlasfuse.io.ownership import check_replaceable, owned
 from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import write_segmentation
@@ -15,11 +17,14 @@ from atlasfuse.io.tables import write_table
 from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import PROVENANCE_FORMAT
-from atlasfuse.pipeline.align import Registration, describe, register
+from atlasfuse.pipeline.align import register, warped
 from atlasfuse.pipeline.labels import read_labels
+from atlasfuse.pipeline.registration import Registration
 from atlasfuse.pipeline.transform_cache import cache_folder
-from atlasfuse.register.apply import in_world, warped_atlas
+from atlasfuse.register.apply import in_world
 from atlasfuse.register.channels import on_shared_grids
+from atlasfuse.register.settings import Alignment
+from atlasfuse.register.transform import per_axis
 from atlasfuse.runtime.workers import Workers
 
 _TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -29,10 +34,9 @@ def register_files(
     paths: Request,
     output: Path,
     workers: Workers,
+    alignment: Alignment,
     *,
-    work: Path | None = None,
     select: int | None = None,
-    resolution: float | None = None,
     force: bool = False,
 ) -> None:
     """Register, and replace the folder `output` whole."""
@@ -40,33 +44,32 @@ def register_files(
         inputs = on_shared_grids(paths.open(), atlases_too=True)
         if extension(output):
             raise AtlasfuseError(f"{output} names a volume, but an atlas set is a folder. Name a folder.")
-        others = [provenance_path(output), *([cache_folder(work)] if work else [])]
+        others = [provenance_path(output), *([cache_folder(alignment.work)] if alignment.work else [])]
         check_outputs(others, paths.files(inputs), folders=[output], force=force)
         check_kind(output, "an atlas set")
         check_replaceable(output, force)
         if any(source.grid.doubt for source in inputs.sources()):
             read_labels(inputs, workers)  # refuses, if sides matter
-        done = register(
-            inputs.target, inputs.atlases, work=work, workers=workers, select=select, resolution=resolution
-        )
+        kept, notes = register(inputs, alignment, select, workers)
         provenance = {
             "format": PROVENANCE_FORMAT,
             "version": __version__,
             "inputs": paths.describe(inputs),
-            "registration": describe(done, select, resolution),
+            "registration": notes,
         }
         with owned(output, force, provenance, folder=True) as folder:
-            kept = [each for each in done if each.final]
-            rows = workers.map(lambda each: _write(each, inputs.reference.grid, folder), kept, "Saving")
+            rows = workers.map(lambda each: _write(each, inputs.target, folder), kept, "Saving")
             write_table(folder / "atlases.csv", list(rows[0]), rows)
             provenance["warnings"] = sorted(set(warnings))
 
 
-def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, str | None]:
+def _write(
+    registration: Registration, target: Sequence[Source[Volume]], folder: Path
+) -> dict[str, str | None]:
     """Write one atlas, and return its row of the manifest."""
     assert registration.final
     transform, name = registration.final.transform, registration.atlas.name
-    atlas = warped_atlas(registration.atlas, transform, grid)
+    atlas = warped(registration, target)
     row: dict[str, str | None] = {"name": name}
     for channel, image in enumerate(atlas.images):
         file = f"images/{name}_{channel:04}.nii.gz" if len(atlas.images) > 1 else f"images/{name}.nii.gz"
@@ -81,7 +84,7 @@ def _write(registration: Registration, grid: Grid, folder: Path) -> dict[str, st
     write_segmentation(folder / labels, segmentation)
     assert atlas.coverage
     write_volume(folder / coverage, atlas.coverage.read())
-    matrix, shifts, lattice = in_world(transform, grid, registration.atlas.images[0].grid)
+    matrix, shifts, lattice = in_world(transform, target[0].grid, registration.scan.grid)
     _write_affine(folder / "transforms" / f"{name}_affine.tfm", matrix)
     _write_warp(folder / "transforms" / f"{name}_warp.nii.gz", shifts, lattice)
     return row | {"labels": labels, "coverage": coverage, "subject": atlas.subject}
@@ -99,11 +102,10 @@ def _write_warp(path: Path, shifts: Array, grid: Grid) -> None:
     """As ANTs writes a displacement field: a 5D NIfTI of LPS vectors."""
     import nibabel
 
-    vectors = (shifts * np.diag(_TO_LPS)[:3].astype(np.float32)).transpose(2, 1, 0, 3)[:, :, :, None]
+    vectors = (shifts * per_axis(np.diag(_TO_LPS)[:3])).T[:, :, :, None]
     image = nibabel.Nifti1Image(vectors, None)
     image.set_sform(grid.affine[:, [2, 1, 0, 3]], 1)
     image.set_qform(grid.affine[:, [2, 1, 0, 3]], 1)
     image.header.set_intent("vector")
     image.header.set_xyzt_units("mm")
-    with atomic(path) as temporary:
-        image.to_filename(temporary)
+    write_chunks(path, compressed([image.to_bytes()], "gzip"))

@@ -1,55 +1,29 @@
-"""Registers a set of atlases to one target: tries, judges, retries, selects and keeps the work."""
+"""The flow's first step: checks the inputs, registers, and puts the atlases on the target's grid."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.core.layers import present_labels
-from atlasfuse.core.naming import name_key
 from atlasfuse.core.structures import Atlas
-from atlasfuse.core.volume import Grid, Source, Volume
+from atlasfuse.core.volume import Grid, Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, GridError, UsageError, log
 from atlasfuse.io.outputs import check_outputs
-from atlasfuse.pipeline.transform_cache import cache_folder, remembered
-from atlasfuse.register.apply import turn, warped_atlas
-from atlasfuse.register.greedy import Greedy
-from atlasfuse.register.pair import FAILED, Fit, Pair, best_fit
+from atlasfuse.io.volumes import open_image
+from atlasfuse.pipeline.mirrors import with_mirrors
+from atlasfuse.pipeline.registration import Registration, register_all
+from atlasfuse.pipeline.transform_cache import cache_folder
+from atlasfuse.register.apply import in_contrast_of, turn, warped_atlas
+from atlasfuse.register.contrast import SAME
+from atlasfuse.register.folds import folded_share
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
-from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
 
-# Bounds on the similarity after the affine step: a fixed one, and a share of what the better atlases reach.
-DOUBTFUL = 0.4, 0.75
-FAILING = 0.25, 0.6
-
-
-@dataclass(eq=False)
-class Registration:
-    """What became of one atlas."""
-
-    atlas: Atlas
-    zone: Zone | None = None
-    names: frozenset[str] = frozenset()  # of its structures, if it knows them by name
-    digest: str = ""
-    affine: Fit = FAILED
-    final: Fit | None = None  # None if it is left out
-    retried: bool = False
-    failure: str | None = None
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "name": self.atlas.name,
-            "status": "registered" if self.final else "failed" if self.failure else "not selected",
-            "retried": self.retried,
-            "affine_similarity": self.affine.similarity,
-            "similarity": self.final and self.final.similarity,
-        }
+_SUSPECT_TURN = 135  # degrees; only so large a turn can exchange left and right
 
 
 def align(
@@ -59,144 +33,84 @@ def align(
     for source in (inputs.mask, *(zone for _, zone in inputs.exclusions)):
         if source and inputs.target:
             source.grid.check_on(inputs.reference.grid, source.name)
-    done = register(inputs.target, inputs.atlases, workers=workers, select=select, **vars(alignment))
-    atlases = warped(done, inputs.reference.grid)
-    return replace(inputs, atlases=atlases), describe(done, select, alignment.resolution)
-
-
-def warped(registrations: Sequence[Registration], grid: Grid) -> list[Atlas]:
-    return [warped_atlas(each.atlas, each.final.transform, grid) for each in registrations if each.final]
-
-
-def describe(done: Sequence[Registration], select: int | None, resolution: float | None) -> dict[str, Any]:
-    """For the provenance file."""
-    return {"select": select, "resolution": resolution, "atlases": [each.describe() for each in done]}
+    kept, notes = register(inputs, alignment, select, workers)
+    return replace(inputs, atlases=[warped(each, inputs.target) for each in kept]), notes
 
 
 def register(
-    target: Sequence[Source[Volume]],
-    atlases: Sequence[Atlas],
-    *,
-    workers: Workers,
-    work: Path | None = None,
-    select: int | None = None,
-    resolution: float | None = None,
-) -> list[Registration]:
-    """The transform or the fate of every atlas. `select` keeps the most similar after the affine step."""
-    _check(target, atlases, select, resolution)
-    if work:
-        check_outputs([cache_folder(work) / "any.npz"], [])
-    scan = Scan.read(target)
-    if scan.blank:
-        raise AtlasfuseError(f"{target[0].name} is blank, so nothing can be registered to it.")
-    everyone = [Registration(atlas) for atlas in atlases]
-    with closing(Greedy()) as greedy:
-        steps = _Steps(scan, greedy, work, resolution)
-        workers.map(steps.align, everyone, "Affine registration")
-        bound = _bound(everyone, *DOUBTFUL)
-        workers.map(steps.realign, [r for r in _sound(everyone) if r.affine.similarity < bound], "Retrying")
-        bound = _bound(everyone, *FAILING)
-        for each in _sound(everyone):
-            if each.affine.similarity < bound:
-                each.failure = (
-                    f"its similarity to the target is {each.affine.similarity:.2f} at best, "
-                    f"and {bound:.2f} is needed"
-                )
-        # An atlas that fails now gives its place to the next in rank.
-        while waiting := [each for each in _selected(_sound(everyone), select) if not each.final]:
-            workers.map(steps.deform, waiting, "Deformable registration")
-    if not _sound(everyone):
-        best = max(everyone, key=lambda each: each.affine.similarity)
+    inputs: Inputs, alignment: Alignment, select: int | None, workers: Workers
+) -> tuple[list[Registration], dict[str, Any]]:
+    """The atlases that could be registered and were selected, and what became of all."""
+    _check(inputs.target, inputs.atlases, select, alignment.resolution)
+    if alignment.work:
+        check_outputs([cache_folder(alignment.work) / "any.npz"], [])
+    mask, name = _target_mask(inputs.target[0], alignment.target_mask), inputs.target[0].name
+    target = Scan.of(inputs.target, mask)
+    if target.blank:
         raise AtlasfuseError(
-            f"no atlas could be registered to {target[0].name}; of {best.atlas.name}, {best.failure}. Check "
-            "that the atlases show the same part of the body, in the same kind of scan."
+            f"{name} is blank{f' in {mask.name}' if mask else ''}, so nothing can be registered to it."
+        )
+    atlases, partners = with_mirrors(inputs, workers) if alignment.mirror else (inputs.atlases, None)
+    everyone = register_all(target, atlases, alignment, select, workers)
+    kept = [each for each in everyone if each.final]
+    if not kept:
+        best = max(everyone, key=lambda each: (bool(each.digest), each.affine.similarity))
+        raise AtlasfuseError(
+            f"no atlas could be registered to {name}; of {best.atlas.name}, {best.failure}. Check that the "
+            "atlases show the same part of the body."
         )
     for each in everyone:
-        if each.failure:
-            log.warning(
-                "Atlas %s could not be registered: %s. It is left out.", each.atlas.name, each.failure
-            )
-        elif (
-            each.final
-            and (angle := turn(each.final.transform.matrix, scan.grid, each.atlas.images[0].grid)) > 60
-        ):
-            log.warning(
-                "Atlas %s fits only when it is turned by %.0f degrees. If its header or the target's is "
-                "wrong, check that left and right are not swapped.",
-                each.atlas.name,
-                angle,
-            )
-    return everyone
+        _warn(each, target.grid)
+    notes = {"select": select, "resolution": alignment.resolution, "target_mask": mask and mask.name}
+    return kept, notes | {"mirror": partners, "atlases": [*map(_describe, everyone)]}
 
 
-@dataclass(frozen=True)
-class _Steps:
-    """Each step reads its atlas afresh, so that only one for each thread is in memory."""
-
-    target: Scan
-    greedy: Greedy
-    work: Path | None
-    resolution: float | None
-
-    def align(self, each: Registration) -> None:
-        scan, segmentation = Scan.read(each.atlas.images, each.atlas.coverage), each.atlas.labels.read()
-        each.zone = Zone.of(segmentation.layers, scan)
-        if segmentation.named:
-            each.names = frozenset(
-                name_key(segmentation.structures[v].name) for v in present_labels(segmentation)
-            )
-        each.digest = scan.digest
-        if each.zone is None:
-            each.failure = f"{each.atlas.labels.name} has no labels on the image"
-        elif scan.blank:
-            each.failure = f"{each.atlas.images[0].name} is blank"
-        else:
-            each.affine = self._fit(each, "align", Pair.align, scan)
-
-    def realign(self, each: Registration) -> None:
-        each.affine = best_fit(each.affine, self._fit(each, "realign", Pair.realign))
-        each.retried = True
-
-    def deform(self, each: Registration) -> None:
-        matrix = each.affine.transform.matrix
-        step = "deform", matrix.tolist(), self.resolution
-        fit = self._fit(each, step, lambda pair: pair.deform(matrix, self.resolution))
-        if fit.similarity:
-            each.final = fit
-        elif each.retried:
-            each.failure = "the deformable step broke down"
-        else:
-            self.realign(each)
-
-    def _fit(
-        self, each: Registration, step: object, run: Callable[[Pair], Fit], scan: Scan | None = None
-    ) -> Fit:
-        zone, atlas = each.zone, each.atlas
-        assert zone
-
-        def compute() -> Fit:
-            return run(Pair(self.target, scan or Scan.read(atlas.images, atlas.coverage), zone, self.greedy))
-
-        return remembered(self.work, (self.target.digest, each.digest, zone.digest, step), compute)
+def warped(registration: Registration, target: Sequence[Source[Volume]]) -> Atlas:
+    """An atlas on the target's grid. Channels of another contrast get the target's."""
+    fit, zone = registration.final, registration.zone
+    assert fit and zone
+    atlas = warped_atlas(registration.atlas, fit.transform, target[0].grid)
+    images = (
+        image if polarity >= SAME else in_contrast_of(channel, image, zone, fit.transform)
+        for image, channel, polarity in zip(atlas.images, target, fit.polarities, strict=True)
+    )
+    return replace(atlas, images=tuple(images))
 
 
-def _sound(registrations: Sequence[Registration]) -> list[Registration]:
-    return [each for each in registrations if not each.failure]
+def _describe(each: Registration) -> dict[str, Any]:
+    return {
+        "name": each.atlas.name,
+        "status": "registered" if each.final else "failed" if each.failure else "not selected",
+        "retried": each.retried,
+        "affine_similarity": each.affine.similarity,
+        "similarity": each.final and each.final.similarity,
+        "other_contrast": each.final and [polarity < SAME for polarity in each.final.polarities],
+        "negative_jacobians": each.final and folded_share(each.final.transform),
+    }
 
 
-def _bound(registrations: Sequence[Registration], floor: float, share: float) -> float:
-    """The better atlases are the yardstick, so that it holds even if half of them have failed."""
-    ranked = sorted((each.affine.similarity for each in _sound(registrations)), reverse=True)
-    return max(floor, share * ranked[len(ranked) // 4]) if ranked else floor
+def _warn(each: Registration, target: Grid) -> None:
+    if each.failure:
+        log.warning("Atlas %s could not be registered: %s. It is left out.", each.atlas.name, each.failure)
+    elif each.final and (angle := turn(each.final.transform.matrix, target, each.scan.grid)) > _SUSPECT_TURN:
+        log.warning(
+            "Atlas %s fits only when it is turned by %.0f degrees. If its header or the target's is "
+            "wrong, check that left and right are not swapped.",
+            each.atlas.name,
+            angle,
+        )
 
 
-def _selected(registrations: list[Registration], count: int | None) -> list[Registration]:
-    """The most similar atlases, and as many of those that contoured each named structure."""
-    ranked = sorted(registrations, key=lambda each: (-each.affine.similarity, each.digest, each.atlas.name))
-    chosen = set(ranked[:count])
-    for name in frozenset().union(*(each.names for each in ranked)):
-        chosen.update([each for each in ranked if name in each.names][:count])
-    return [each for each in registrations if each in chosen]
+def _target_mask(target: Source[Volume], given: Path | Volume | None) -> Source[Volume] | None:
+    if given is None:
+        return None
+    source = in_memory(given, "the target's mask") if isinstance(given, Volume) else open_image(given)
+    source.grid.check_on(target.grid, source.name, target.name)
+    grid = target.grid.canonical()
+    inside = abs(source.read().on(grid).array) > 0
+    if not inside.any():
+        raise AtlasfuseError(f"{source.name} marks no voxel of {target.name}. Mark the part to register on.")
+    return in_memory(Volume(inside, grid), source.name)
 
 
 def _check(
@@ -218,7 +132,7 @@ def _check(
         if len(atlas.images) != len(target):
             raise AtlasfuseError(
                 f"atlas {atlas.name} has {len(atlas.images)} image(s) and the target has {len(target)}. "
-                "Registration needs the same channels for both."
+                "Registration needs as many channels for both."
             )
         first = atlas.images[0]
         if _flat_axes(first.grid) != flat:
@@ -226,10 +140,9 @@ def _check(
                 f"{first.name} cannot be registered to {target[0].name}: both must be 3D, or both slices in "
                 "the same plane."
             )
-        for other in (*atlas.images[1:], atlas.labels, atlas.coverage):
+        for other in filter(None, (*atlas.images[1:], atlas.labels, atlas.coverage)):
             try:
-                if other:
-                    other.grid.check_on(first.grid, other.name, first.name)
+                other.grid.check_on(first.grid, other.name, first.name)
             except GridError as error:
                 raise AtlasfuseError(
                     f"{error.cause} The files of one atlas must share a grid; resample it."

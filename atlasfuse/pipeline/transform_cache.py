@@ -10,20 +10,24 @@ from atlasfuse.io import store
 from atlasfuse.register.pair import Fit
 from atlasfuse.register.transform import Transform
 
-FORMAT = 1
+FORMAT = 2
 
 
-def remembered(work: Path | None, key: object, compute: Callable[[], Fit]) -> Fit:
-    """The fit that `work` holds under this key, or else a new one, which it then keeps."""
+def remembered(work: Path | None, key: Callable[[], object], compute: Callable[[], Fit]) -> Fit:
+    """The fit that `work` holds under this key, or else a new one, which it then keeps.
+
+    Whatever `compute` raises passes through, and so a lack of memory or disk is never remembered.
+    """
     if work is None:
         return compute()
 
     def arrays() -> dict[str, Array]:
         fit = compute()
-        return {"similarity": np.array(fit.similarity), **vars(fit.transform)}
+        return {"judged": np.array([fit.similarity, *fit.polarities]), **vars(fit.transform)}
 
-    kept = store.remembered(cache_folder(work), key, arrays)
-    return Fit(Transform(kept["matrix"], kept["shifts"], kept["lattice"]), float(kept["similarity"]))
+    kept = store.remembered(cache_folder(work), key(), arrays)
+    similarity, *polarities = kept["judged"].tolist()
+    return Fit(Transform(kept["matrix"], kept["shifts"], kept["lattice"]), similarity, tuple(polarities))
 
 
 def cache_folder(work: Path) -> Path:

@@ -6,9 +6,11 @@ import numpy as np
 
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box
+from atlasfuse.register.contrast import matched
 from atlasfuse.register.points import moved_points
 from atlasfuse.register.scan import read_values
-from atlasfuse.register.transform import Transform, scaling, whole
+from atlasfuse.register.transform import Transform, mapped, scaling, start_of, whole
+from atlasfuse.register.zone import Zone
 
 
 def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
@@ -28,7 +30,7 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
         # One voxel of background all round, or the labels at the edges would meet no rival there.
         box = clip_box(tuple(slice(side.start - 1, side.stop + 1) for side in box), own.shape) or box
         reached = clip_box(transform.origin_of(box), target.shape) or (slice(0, 1),) * 3
-        to_box = transform.then(scaling(1, [-side.start for side in box]))
+        to_box = transform.then(scaling(1, -start_of(box)))
         return Volume(to_box.labels(labels.on(own.crop(box)).array, reached), target.crop(reached))
 
     def labels() -> Segmentation:
@@ -43,11 +45,10 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
 
     def coverage() -> Volume:
         if atlas.coverage:
-            known, to_known = atlas.coverage.read().on(own).array != 0, transform
-        else:  # one voxel as large as the whole scan
-            sizes = np.array(own.shape)
-            known, to_known = np.ones((1, 1, 1), bool), transform.then(scaling(1 / sizes, 0.5 / sizes - 0.5))
-        return Volume(to_known.labels(known, whole(target.shape)), target).on(grid)
+            known = transform.labels(atlas.coverage.read().on(own).array != 0, whole(target.shape))
+        else:
+            known = transform.lands_in(own.shape, whole(target.shape))
+        return Volume(known, target).on(grid)
 
     return replace(
         atlas,
@@ -57,11 +58,25 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
     )
 
 
+def in_contrast_of(
+    target: Source[Volume], image: Source[Volume], zone: Zone, transform: Transform
+) -> Source[Volume]:
+    """A warped image, with intensities like the target's."""
+
+    def read() -> Volume:
+        grid = image.grid.canonical()
+        region = zone.importance(transform, grid.shape, 0.15) > 0
+        return Volume(matched(read_values(image, grid), read_values(target, grid), region), grid).on(
+            image.grid
+        )
+
+    return replace(image, read=read)
+
+
 def in_world(transform: Transform, target: Grid, atlas: Grid) -> tuple[Array, Array, Grid]:
-    """In RAS mm: the 4 x 4 matrix from target to atlas, the displacements that precede it, and their grid."""
-    target = target.canonical()
-    grid = Grid(transform.shifts.shape[:3], target.affine @ np.linalg.inv(transform.lattice))
-    shifts = np.einsum("ab,...b->...a", target.affine[:3, :3].astype(np.float32), transform.shifts)
+    """In RAS mm: the matrix from target to atlas, the (3, Z, Y, X) displacements before it, their grid."""
+    grid = Grid(transform.nodes, target.canonical().affine @ np.linalg.inv(transform.lattice))
+    shifts = mapped(grid.affine * [1, 1, 1, 0], transform.shifts)
     return _world_matrix(transform.matrix, target, atlas), shifts, grid
 
 

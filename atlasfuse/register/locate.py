@@ -1,6 +1,5 @@
 """Regions of interest for patch methods without registration: each atlas is only shifted onto the target."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +9,18 @@ from atlasfuse.catalog.patches import MARGIN, METHODS
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.intensity import is_hounsfield
 from atlasfuse.core.structures import Atlas
-from atlasfuse.core.volume import Array, Box, Source, Volume, bounding_box, clip_box, union_box
+from atlasfuse.core.volume import Source, Volume, bounding_box
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.register.apply import warped_atlas
-from atlasfuse.register.scan import Scan
-from atlasfuse.register.search import best_shift, header_start
-from atlasfuse.register.transform import Transform, mapped_box, scaling
+from atlasfuse.register.pair import Pair
+from atlasfuse.register.scan import Scan, apply_window, read_values
+from atlasfuse.register.search import header_start
+from atlasfuse.register.transform import Transform, scaling, start_of, whole
+from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
 
 BONE = 200, 1000  # HU
-CONTEXT_MM = 20.0  # around an atlas's structures, which makes its template
-SLACK_MM = 10.0  # that the second, finer match may move it
+SLACK = 0.3  # of the structures' size: how far around a given region the target is looked at
 MARGIN_MM = 4.0  # atlases that lie this loosely may all miss part of a structure
 
 
@@ -40,7 +40,7 @@ def shifted_atlases(inputs: Inputs, roi: Source[Volume] | None, workers: Workers
     if not inputs.target:
         raise UsageError("--roi needs --target.")
     grid = inputs.reference.grid
-    target = _scan(inputs.target, bone=roi is None)
+    target = _scan(inputs.target[0], bone=roi is None)
     given = None
     if roi is not None:
         roi.grid.check_on(grid, roi.name)
@@ -52,41 +52,32 @@ def shifted_atlases(inputs: Inputs, roi: Source[Volume] | None, workers: Workers
     def shift(atlas: Atlas) -> Atlas:
         if not atlas.images:
             raise AtlasfuseError(f"{atlas.labels.name} has no image, which --roi needs. Add the images.")
-        scan = _scan(atlas.images, bone=roi is None)
+        scan = _scan(atlas.images[0], bone=roi is None)
         atlas.labels.grid.check_on(scan.grid, atlas.labels.name, atlas.images[0].name)
-        layers = [layer.trimmed().grid.box_in(scan.grid) for layer in atlas.labels.read().layers]
-        structures = (
-            clip_box(union_box(layers or [(slice(0, 1),) * 3]), scan.grid.shape) or (slice(0, 1),) * 3
-        )
-        context, matrix = scan.around(structures, CONTEXT_MM), header_start(target, scan)
-        near = given
-        if near is None:
-            matrix = best_shift(matrix, target, scan, context)[1]
-            near = clip_box(mapped_box(np.linalg.inv(matrix), structures), target.grid.shape)
-        if near is not None:
-            matrix = _shift_within(matrix, target, target.around(near, CONTEXT_MM + SLACK_MM), scan, context)
+        matrix = header_start(target, scan)
+        if zone := Zone.of(atlas.labels.read(), scan):
+            box = target.around(given, SLACK * zone.size) if given else whole(target.grid.shape)
+            part = (
+                Scan(target.grid.crop(box), lambda: np.ascontiguousarray(target.channels[:, *box]))
+                if given
+                else target
+            )
+            matrix = Pair(part, scan, zone).shift() @ scaling(1, -start_of(box))
         matrix[:3, 3] = np.rint(matrix[:3, 3])  # so that equal voxels are not interpolated
         return warped_atlas(atlas, Transform(matrix), grid)
 
     return replace(inputs, atlases=workers.map(shift, inputs.atlases, "Locating"), mask=inputs.mask or roi)
 
 
-def _shift_within(matrix: Array, target: Scan, box: Box, atlas: Scan, context: Box) -> Array:
-    part = Scan(target.grid.crop(box), tuple(np.ascontiguousarray(c[box]) for c in target.channels))
-    vars(part)["windows"] = target.windows  # a part may not look like CT
-    to_whole = scaling(1, [side.start for side in box])
-    return best_shift(matrix @ to_whole, part, atlas, context)[1] @ np.linalg.inv(to_whole)
-
-
-def _scan(images: Sequence[Source[Volume]], *, bone: bool) -> Scan:
-    """The first channel, or only its bone."""
-    scan = Scan.read(images[:1])
-    if bone:
-        if not is_hounsfield(Volume(scan.channels[0], scan.grid)) or not (scan.channels[0] > BONE[0]).any():
-            raise AtlasfuseError(
-                f"{images[0].name} is not a CT with bone in it, which '--roi bone' matches. "
-                "Give a mask of the target's region as --roi, or use 'atlasfuse segment'."
-            )
-        np.clip(scan.channels[0], *BONE, out=scan.channels[0])
-        vars(scan)["windows"] = [(BONE, (0, 1))]
-    return scan
+def _scan(image: Source[Volume], *, bone: bool) -> Scan:
+    """The image, or only its bone."""
+    if not bone:
+        return Scan.of([image])
+    values = read_values(image, grid := image.grid.canonical())
+    if not is_hounsfield(Volume(values, grid)) or not (values > BONE[0]).any():
+        raise AtlasfuseError(
+            f"{image.name} is not a CT with bone in it, which '--roi bone' matches. "
+            "Give a mask of the target's region as --roi, or use 'atlasfuse segment'."
+        )
+    apply_window(values, BONE, (0, 1))
+    return Scan(grid, lambda: values[None])

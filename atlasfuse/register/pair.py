@@ -1,4 +1,4 @@
-"""The registration of one atlas to one target, and how well it went."""
+"""The steps that register one atlas to one target, and how well they went."""
 
 from __future__ import annotations
 
@@ -8,21 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasfuse.core.volume import Array, Box, clip_box
-from atlasfuse.register.greedy import Greedy, RegistrationFailed
-from atlasfuse.register.scan import Lattice, Scan, edge_for
-from atlasfuse.register.search import best_shift, centred, header_start, turned
-from atlasfuse.register.transform import Transform, mapped_box, scaling
-from atlasfuse.register.zone import REACH_MM, Zone
+from atlasfuse.register.blocks import Blocks, Matches
+from atlasfuse.register.descent import Level
+from atlasfuse.register.folds import faded, unfolded
+from atlasfuse.register.scan import Lattice, edge_for
+from atlasfuse.register.search import best_shifts, header_start, poses
+from atlasfuse.register.transform import Transform, mapped_box, scaling, whole
+from atlasfuse.register.view import View
 
-CONTEXT_MM = 40.0  # around the structures, for the search and the rigid step
-COARSE_VOXELS, AFFINE_VOXELS, DEFORMABLE_VOXELS = 16_000, 32_000, 2_000_000
-_ITERATIONS = (20, 40, 60, 60)  # of the deformable step, from the finest level down
-_SMOOTHING = "-s 2vox 0.5vox"  # of each update, and of the whole field
-_LAST_STEP = "0.6"  # voxels, at the finest level; whole ones overshoot there
-_STRETCH = 1.8  # an affine that stretches or squeezes more has collapsed
-_FULL_OVERLAP = 0.4  # a smaller share of the zone can match by chance, so its similarity is discounted
-_CHANCE = 6  # over the root of the voxel count: the correlation that fitting finds in unrelated images
-_FADE = 8  # voxels over which the displacements fall to zero beyond their lattice
+TRIAL = Blocks(across=16, radius=4, stiffness=0.3, reach=0.3)  # of each place that the search proposes
+AFFINE = (
+    Blocks(across=16, radius=3, stiffness=0.3, reach=0.3),
+    Blocks(across=22, radius=3, stiffness=0.3, reach=0.3),
+)
+ELASTIC = (Blocks(across=22, radius=4, stiffness=0.2, reach=0.2),)
+CANDIDATES = 2  # beside the place at the headers' orientation
+HEADER_BONUS = 1.05
+FINEST_VOXELS = 6_000_000
+FINEST_ACROSS, COARSEST_ACROSS = 170, 20  # voxels across the structures, in gradient ascent
+_JUDGED_ACROSS = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,145 +34,90 @@ class Fit:
     """A transform from the target's indices to the atlas's, and the similarity that it gives."""
 
     transform: Transform
-    similarity: float  # from 0, which is also for a failure, to 1
+    similarity: float  # from 0 to 1
+    polarities: tuple[float, ...] = ()  # as in `Level.polarities`
 
 
 FAILED = Fit(Transform(np.eye(4)), 0.0)
 
 
-def best_fit(*fits: Fit) -> Fit:
-    return max(fits, key=lambda fit: fit.similarity)
+class Pair(View):
+    """`place`, `settle` and `deform`, in that order. The last two may start from any near transform."""
 
+    def place(self, *, widely: bool = False) -> Fit:
+        """Roughly where the atlas lies: the best of many shifts and turns, as an affine."""
+        header, *others = best_shifts(self, poses(self.target, self.atlas, widely=widely))
+        others.sort(key=lambda found: -found[0])
+        tried = [
+            self._match(TRIAL, Transform(matrix))
+            for _, matrix in (header, *others[: CANDIDATES * (1 + widely)])
+        ]
+        best = max(tried, key=lambda matches: matches.score * (HEADER_BONUS if matches is tried[0] else 1))
+        return Fit(Transform(best.affine(self.target.spacing)), self.similarity(best.deformed()))
 
-@dataclass(frozen=True, eq=False)
-class Pair:
-    target: Scan
-    atlas: Scan
-    zone: Zone
-    greedy: Greedy
+    def shift(self) -> Array:
+        """The headers' matrix, shifted to match best and not turned."""
+        [(_, matrix)] = best_shifts(self, [header_start(self.target, self.atlas)])
+        for blocks in (TRIAL, *AFFINE, *ELASTIC):
+            matrix = matrix @ scaling(1, -self._match(blocks, Transform(matrix)).mean_shift())
+        return matrix
 
-    def align(self) -> Fit:
-        """The affine step from two starts at the headers' orientation: centred, and the best shift."""
-        header = header_start(self.target, self.atlas)
-        return self._affine([centred(header, self.target, self.atlas), self._search(header)[1]])
+    def settle(self, matrix: Array) -> Fit:
+        """The affine that matches blocks best."""
+        for blocks in AFFINE:
+            matrix = self._match(blocks, Transform(matrix)).affine(self.target.spacing)
+        return Fit(Transform(matrix), self.similarity(Transform(matrix)))
 
-    def realign(self) -> Fit:
-        """The affine step from other starts: the headers' own, and the best shifts after turns."""
-        header = header_start(self.target, self.atlas)
-        found = sorted(map(self._search, turned(header, self.target)), key=lambda start: -start[0])
-        return self._affine([header, *(matrix for _, matrix in found[:5])])
+    def deform(self, start: Transform, resolution: float | None = None) -> Fit:
+        """Large movements by blocks, and then all that `refine` does."""
+        for blocks in ELASTIC:
+            start = self._match(blocks, start).deformed()
+        return self.refine(start, resolution)
 
-    def deform(self, matrix: Array, resolution: float | None) -> Fit:
-        """The deformable step after an affine one, on voxels of `resolution` mm."""
-        try:
-            box = self._in_target(matrix, REACH_MM)
-            edge = resolution or edge_for(self.target, box, DEFORMABLE_VOXELS)
-            lattice = Lattice.over(self.target, box, edge)
-            fixed = self.target.sample(lattice.matrix, lattice.shape)
-            moving = self.atlas.sample(matrix @ lattice.matrix, lattice.shape)
-            fixed[np.isnan(moving)] = np.nan  # or the atlas is stretched over what it does not show
-            levels = _levels(lattice, _ITERATIONS, 12)
-            steps = "x".join(["1"] * levels.count("x") + [_LAST_STEP])
-            options = f"{_metric(lattice, 1)} {levels} -e {steps} {_SMOOTHING}"
-            shifts = self.greedy.deformable(options, fixed, lattice.spacing, moving) / self.target.spacing
-            fade = _FADE * self.target.spatial
-            shifts = np.pad(shifts, [*zip(fade, fade, strict=True), (0, 0)], "linear_ramp").astype(np.float16)
-            placement = scaling(1, fade) @ np.linalg.inv(lattice.matrix)
-            # greedy takes every step even where there is nothing to mend, so the affine may be the better.
-            return best_fit(*(self._judged(Transform(matrix, u, placement)) for u in (shifts, 0 * shifts)))
-        except RegistrationFailed:
-            return FAILED
+    def refine(self, transform: Transform, resolution: float | None = None, levels: int = 8) -> Fit:
+        """Gradient ascent on at most `levels` ever finer lattices, down to voxels of `resolution` mm."""
+        target, size = self.target, self.zone.size
+        finest = max(resolution or size / FINEST_ACROSS, target.spacing.min())
+        if not resolution:
+            finest = max(
+                finest, edge_for(target, self._box(transform, Level.reach(size, finest)), FINEST_VOXELS)
+            )
+        edges = [
+            finest * 2**level
+            for level in range(levels)
+            if not level or finest * 2**level <= size / COARSEST_ACROSS
+        ]
+        for edge in reversed(edges):
+            box = self._box(transform, Level.reach(size, edge))
+            level = Level(self, Lattice.over(target, box, edge), transform, last=edge == finest)
+            transform = level.ascend()
+        transform, polarities = unfolded(faded(transform, box, target.grid.shape)), level.polarities()
+        return Fit(transform, self.similarity(transform), polarities)
 
-    def _search(self, matrix: Array) -> tuple[float, Array]:
-        return best_shift(matrix, self.target, self.atlas, self.atlas.around(self.zone.box, CONTEXT_MM))
-
-    def _affine(self, starts: list[Array]) -> Fit:
-        """Rigid from each start, on all that is near; then affine from the best, on the zone alone.
-
-        Left free from the start, an affine stretches the atlas to match the ends of the two scans.
-        """
-        rigid = best_fit(*(self._linear(start, rigid=True) for start in starts))
-        return (
-            best_fit(rigid, self._linear(rigid.transform.matrix, rigid=False)) if rigid.similarity else rigid
+    def similarity(self, transform: Transform) -> float:
+        """The correlation of the scans' descriptors around the structures, less what chance gives."""
+        lattice = self._lattice(transform, 0.1, _JUDGED_ACROSS)
+        first, second = self.described(transform, lattice), self.described(None, lattice)
+        weights = self.zone.importance(transform.after(lattice.matrix), lattice.shape, 0.15)
+        weights *= first.any(0) & second.any(0)
+        count = float(weights.sum()) + 1e-9
+        # Thick slices and smooth noise give all voxels something in common, which says nothing.
+        a, b = (
+            each - (each * weights).sum((1, 2, 3), keepdims=True) / np.float32(count)
+            for each in (first, second)
         )
+        ab, aa, bb = (float((product.sum(0) * weights).sum()) for product in (a * b, a * a, b * b))
+        chance = min(2 / math.sqrt(count), 0.99)
+        return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
 
-    def _linear(self, start: Array, *, rigid: bool) -> Fit:
-        try:
-            margin, voxels = (CONTEXT_MM, COARSE_VOXELS) if rigid else (REACH_MM, AFFINE_VOXELS)
-            lattice = self._lattice(start, margin, voxels)
-            fixed = (
-                self.target.sample(lattice.matrix, lattice.shape) if rigid else self._zoned(start, lattice)
-            )
-            source = Lattice.over(
-                self.atlas, self.atlas.around(self.zone.box, 2 * margin), lattice.spacing.min()
-            )
-            to_atlas = start @ lattice.matrix @ scaling(1 / lattice.spacing)  # from mm on the lattice
-            levels = _levels(lattice, (10, 40) if rigid else (25,), 8)
-            found = self.greedy.affine(
-                f"-dof {6 if rigid else 12} {_metric(lattice, 2)} {levels}",
-                fixed,
-                lattice.spacing,
-                self.atlas.sample(source.matrix, source.shape),
-                np.linalg.solve(to_atlas, source.matrix),
-            )
-            stretches = np.linalg.svd(found[:3, :3], compute_uv=False)
-            if np.linalg.det(found) <= 0 or stretches.max() > _STRETCH or stretches.min() < 1 / _STRETCH:
-                return FAILED
-            return self._judged(Transform(to_atlas @ found @ np.linalg.solve(to_atlas, start)))
-        except RegistrationFailed:
-            return FAILED
+    def _match(self, blocks: Blocks, start: Transform) -> Matches:
+        return blocks.match(self, self._lattice(start, 0.2, blocks.across), start)
 
-    def _judged(self, transform: Transform) -> Fit:
-        lattice = self._lattice(transform.matrix, REACH_MM, COARSE_VOXELS)
-        fixed = self._zoned(transform.matrix, lattice)
-        moving = self.atlas.sample(transform.after(lattice.matrix), lattice.shape)
-        shared = max(1, int(np.isfinite(fixed + moving).all(0).sum()))
-        possible = min(self.zone.volume * self.atlas.known, self.target.known * self.target.volume)
-        overlap = min(1, shared * lattice.spacing.prod() / possible / _FULL_OVERLAP)
-        chance = min(0.5, _CHANCE / math.sqrt(shared))
-        similarity = max(0, local_correlation(fixed, moving) - chance) / (1 - chance) * overlap
-        return Fit(transform, round(float(similarity), 6))
+    def _lattice(self, transform: Transform, margin: float, across: int) -> Lattice:
+        return Lattice.over(self.target, self._box(transform, margin), self.zone.size / across)
 
-    def _zoned(self, matrix: Array, lattice: Lattice) -> Array:
-        """The target on the lattice, with NaN outside the atlas's zone."""
-        inside = self.zone.holds(matrix @ lattice.matrix, lattice.shape)
-        return np.where(inside, self.target.sample(lattice.matrix, lattice.shape), np.float32("nan"))
-
-    def _lattice(self, matrix: Array, margin: float, voxels: int) -> Lattice:
-        box = self._in_target(matrix, margin)
-        return Lattice.over(self.target, box, edge_for(self.target, box, voxels))
-
-    def _in_target(self, matrix: Array, margin: float) -> Box:
+    def _box(self, transform: Transform, margin: float) -> Box:
         """The box of the target that the atlas's structures and a margin fall on."""
-        box = clip_box(mapped_box(np.linalg.inv(matrix), self.zone.box), self.target.grid.shape)
-        if box is None:
-            raise RegistrationFailed
-        return self.target.around(box, margin)
-
-
-def local_correlation(first: Array, second: Array, block: int = 4) -> float:
-    """The correlation of two (C, Z, Y, X) images about the means of small blocks, over their finite voxels.
-
-    Blocks count by their contrast, so air counts for nothing, and neither does a bias field.
-    """
-    known = np.isfinite(first) & np.isfinite(second)
-    blocks = np.indices(first.shape)[:, known] // np.array([1, block, block, block])[:, None]
-    index = np.ravel_multi_index(tuple(blocks), first.shape)
-    count = np.maximum(np.bincount(index), 1)
-    a, b = (image[known] - (np.bincount(index, image[known]) / count)[index] for image in (first, second))
-    spread = math.sqrt((a * a).sum() * (b * b).sum())
-    return float((a * b).sum() / spread) if spread > 1e-9 else 0.0
-
-
-def _levels(lattice: Lattice, iterations: tuple[int, ...], smallest: int) -> str:
-    """A pyramid that halves the lattice for as long as each side keeps `smallest` voxels."""
-    shortest = min(size for size in lattice.shape if size > 1)
-    kept = [count for level, count in enumerate(iterations) if not level or shortest >> level >= smallest]
-    return "-n " + "x".join(map(str, reversed(kept if len(kept) > 1 else [max(iterations)])))
-
-
-def _metric(lattice: Lattice, radius: int) -> str:
-    """Local correlation that leaves out missing voxels."""
-    return "-m WNCC " + "x".join(
-        str(min(radius, (size - 1) // 2)) for size in lattice.shape[::-1] if size > 1
-    )
+        shape = self.target.grid.shape
+        box = self.zone.reached(transform) or mapped_box(np.linalg.inv(transform.matrix), self.zone.box)
+        return self.target.around(clip_box(box, shape) or whole(shape), margin * self.zone.size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,25 +12,49 @@ import numpy as np
 
 from atlasfuse.core.intensity import AIR, is_hounsfield
 from atlasfuse.core.volume import Array, Box, Grid, Source, Volume, grow_box
-from atlasfuse.register.transform import Transform, scaling, whole
+from atlasfuse.register.filters import smoothed
+from atlasfuse.register.transform import Transform, cells, scaling, sizes_of, start_of, whole
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import f32_1d
 
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.65, 1)
 _NUDGE = 1 + 1e-5  # keeps round figures such as 1.0625 mm off the borders between two roundings
+_KEPT_VALUES = 1_000_000
+_BLUR = 0.42  # the standard deviation of a level's blur, in its edges
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """All channels of one subject on its canonical grid, with NaN where there is no value."""
+    """All channels of one subject on its canonical grid, from 0 to 1, with NaN where there is no value."""
 
     grid: Grid
-    channels: tuple[Array, ...]  # (Z, Y, X) float32
-    _reduced: dict[tuple[int, ...], list[Array]] = field(default_factory=dict, init=False)
+    read: Callable[[], Array]  # (C, Z, Y, X) float32
+    _pyramid: dict[int, Array] = field(default_factory=dict, init=False)
 
     @classmethod
-    def read(cls, images: Sequence[Source[Volume]], coverage: Source[Volume] | None = None) -> Scan:
+    def of(cls, images: Sequence[Source[Volume]], coverage: Source[Volume] | None = None) -> Scan:
+        """On the first image's grid. What lies outside `coverage` has no value."""
         grid = images[0].grid.canonical()
-        return cls(grid, tuple(read_values(image, grid, coverage) for image in images))
+
+        def read() -> Array:
+            channels = [read_values(image, grid, coverage) for image in images]
+            for values in channels:
+                apply_window(
+                    values, *(_CT_WINDOW if is_hounsfield(Volume(values, grid)) else _window(values))
+                )
+            return np.stack(channels) if len(channels) > 1 else channels[0][None]
+
+        return cls(grid, read)
+
+    @property
+    def channels(self) -> Array:
+        return self._level(0)
+
+    def release(self) -> None:
+        """Forget the large levels, so that a whole set of scans fits in memory. They come back on demand."""
+        for number in [number for number, level in self._pyramid.items() if level.size > _KEPT_VALUES]:
+            del self._pyramid[number]
 
     @cached_property
     def spacing(self) -> Array:
@@ -47,49 +71,62 @@ class Scan:
     def pose(self) -> Array:
         """The rounded 4 x 4 matrix from millimetres along the array's axes to the world."""
         pose = np.round(self.grid.affine / [*self.grid.spacing, 1] * _NUDGE, 3)
-        pose[:3, 3] = np.round(self.grid.affine[:3, 3] + 1e-3, 1)
+        step = self.spacing.min() / 8
+        pose[:3, 3] = np.rint(self.grid.affine[:3, 3] / step + 0.0123) * step
         return pose + 0.0  # no negative zero
 
     @cached_property
     def digest(self) -> str:
         """Of all that a registration can depend on."""
         digest = hashlib.sha256(repr((self.grid.shape, self.spacing.tolist(), self.pose.tolist())).encode())
-        for channel in self.channels:
-            digest.update(channel.data)
+        digest.update(self.channels.data)
         return digest.hexdigest()
 
     @cached_property
-    def windows(self) -> list[tuple[Sequence[float], Sequence[float]]]:
-        """For each channel, intensities and what they become, from 0 to 1."""
-        return [_CT_WINDOW if is_hounsfield(Volume(c, self.grid)) else _window(c) for c in self.channels]
-
-    @property
-    def volume(self) -> float:
-        return float((self.spacing * self.grid.shape).prod())
-
-    @cached_property
-    def known(self) -> float:
-        """The share of the voxels that have a value."""
-        return max(float(np.isfinite(_thinned(self.channels[0])).mean()), 1e-6)
-
-    @property
     def blank(self) -> bool:
-        return not any(max(levels) for _, levels in self.windows)
+        return not np.fmax.reduce(self.channels, None) > 0
 
     def around(self, box: Box, margin: float) -> Box:
         """`box` and so many mm around it, within the scan."""
-        return grow_box(box, np.ceil(margin / self.spacing).astype(int).tolist(), self.grid.shape)
+        return grow_box(box, np.ceil(margin / self.spacing - 1e-6).astype(int).tolist(), self.grid.shape)
 
-    def sample(self, transform: Transform | Array, shape: Sequence[int]) -> Array:
-        """(C, Z, Y, X) windowed intensities on a grid whose indices `transform` takes to this scan's."""
-        if not isinstance(transform, Transform):
-            transform = Transform(transform)
-        factors = tuple(max(1, int(step + 0.5)) for step in np.linalg.norm(transform.matrix[:3, :3], axis=1))
-        if factors not in self._reduced:
-            self._reduced[factors] = [_block_means(channel, factors) for channel in self.channels]
-        transform = transform.then(np.linalg.inv(scaling(factors, (np.array(factors) - 1) / 2)))
-        pairs = zip(self._reduced[factors], self.windows, strict=True)
-        return np.array([np.interp(transform.image(c, whole(shape)), *w) for c, w in pairs], np.float32)
+    def level(self, edge: float) -> tuple[Array, Array]:
+        """The channels blurred to about `edge` mm, and the matrix from our indices to theirs."""
+        images = self._level(max(0, round(2 * math.log2(edge / self.spacing.min()))))
+        return images, np.linalg.inv(cells(np.divide(self.grid.shape, images.shape[1:])))
+
+    def sample(self, transform: Transform, lattice: Lattice, *, extend: bool = False) -> Array:
+        """(C, Z, Y, X) values on a lattice of another scan, whose indices `transform` takes to ours."""
+        images, matrix = self.level(lattice.edge)
+        return transform.after(lattice.matrix).then(matrix).image(images, whole(lattice.shape), extend=extend)
+
+    def _level(self, number: int) -> Array:
+        """Each level is half an octave coarser than the last, and is made from the one an octave below."""
+        number = max(number, 0)
+        if not number and number not in self._pyramid:
+            self._pyramid[number] = self.read()
+        if number not in self._pyramid:
+            finer = self._level(number - 2)
+            edge, before = (
+                np.maximum(self.spacing, self.spacing.min() * 2 ** (n / 2)) for n in (number, number - 2)
+            )
+            extent = self.spacing * self.grid.shape
+            sigmas = _BLUR * np.sqrt(edge**2 - before**2) * finer.shape[1:] / extent
+            shape = (
+                np.clip(np.ceil(1.3 * extent / edge - 1e-6), 1 + self.spatial, finer.shape[1:])
+                .astype(int)
+                .tolist()
+            )
+            self._pyramid[number] = known_smoothed(finer, sigmas, shape)
+        return self._pyramid[number]
+
+
+def known_smoothed(images: Array, sigmas: Array, shape: Sequence[int] | None = None) -> Array:
+    """As `smoothed`, among the voxels that have a value; NaN where those are the lesser part."""
+    if not np.isnan(images.min()):
+        return smoothed(images, sigmas, shape)
+    known = smoothed(np.isfinite(images), sigmas, shape)
+    return smoothed(np.nan_to_num(images), sigmas, shape) / np.where(known >= 0.5, known, np.float32("nan"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,35 +136,45 @@ class Lattice:
     shape: tuple[int, ...]
     spacing: Array  # mm
     matrix: Array  # from its indices to the scan's
+    edge: float  # mm: the size of the detail that it resolves
 
     @classmethod
     def over(cls, scan: Scan, box: Box, edge: float) -> Lattice:
         """With voxels of about `edge` mm, or the scan's own along axes where those are larger."""
-        sizes = np.array([side.stop - side.start for side in box])
-        least = np.where(scan.spatial, 4, 1)  # that greedy can smooth
-        shape = np.maximum(np.minimum(np.rint(sizes * scan.spacing / edge), sizes), least).astype(int)
-        steps = sizes / shape
-        first = [side.start for side in box] + (steps - 1) / 2
-        return cls(tuple(shape.tolist()), steps * scan.spacing, scaling(steps, first))
+        shape = _shape(scan, box, edge)
+        steps = np.divide(sizes_of(box), shape)
+        return cls(shape, steps * scan.spacing, cells(steps, start_of(box)), max(edge, scan.spacing.min()))
+
+    def grown(self, before: Array, after: Array) -> Lattice:
+        """With so many more voxels at the start and at the end of each axis."""
+        shape = tuple((before + self.shape + after).tolist())
+        return Lattice(shape, self.spacing, self.matrix @ scaling(1, -before), self.edge)
 
 
-def edge_for(scan: Scan, box: Box, voxels: int) -> float:
-    """The finest edge in mm, in steps of 2%, at which a lattice over `box` has at most so many voxels."""
+def _shape(scan: Scan, box: Box, edge: float) -> tuple[int, ...]:
+    sides = zip(sizes_of(box), scan.spacing.tolist(), strict=True)
+    return tuple(min(max(round(size * own / edge * _NUDGE), 2), size) for size, own in sides)
+
+
+def edge_for(scan: Scan, box: Box, voxels: float) -> float:
+    """The finest edge in mm, in steps of 4%, at which a lattice over `box` has at most so many voxels."""
     edge = float(scan.spacing.min())
-    while math.prod(Lattice.over(scan, box, edge).shape) > voxels:
-        edge *= 1.02
+    while math.prod(_shape(scan, box, edge)) > voxels:
+        edge *= 1.04
     return edge
 
 
-def read_values(source: Source[Volume], grid: Grid, coverage: Source[Volume] | None) -> Array:
+def read_values(source: Source[Volume], grid: Grid, coverage: Source[Volume] | None = None) -> Array:
     """C-ordered float32 values on `grid`, NaN where they are missing, infinite or not covered."""
     image = source.read()
-    values = np.full(grid.shape, np.nan, np.float32)
+    values = (
+        np.empty(grid.shape, np.float32) if image.covers(grid) else np.full(grid.shape, np.nan, np.float32)
+    )
     if overlap := image.overlap(grid):
         with np.errstate(over="ignore"):
             values[overlap[0]] = overlap[1]
     if image.array.dtype.kind == "f":
-        values[~np.isfinite(values)] = np.nan
+        values[np.isinf(values)] = np.nan
     if coverage:
         values[coverage.read().on(grid).array == 0] = np.nan
     if is_hounsfield(Volume(values, grid)):
@@ -135,28 +182,36 @@ def read_values(source: Source[Volume], grid: Grid, coverage: Source[Volume] | N
     return values
 
 
-def _thinned(channel: Array) -> Array:
-    return channel[tuple(slice(None, None, max(1, size // 64)) for size in channel.shape)]
-
-
 def _window(channel: Array) -> tuple[Sequence[float], Sequence[float]]:
-    values = _thinned(channel)
-    values = values[np.isfinite(values)]
-    if not values.size or values.min() == values.max():
+    values = channel[tuple(slice(None, None, max(1, size // 40)) for size in channel.shape)]
+    values = np.sort(values[np.isfinite(values)])
+    if not values.size or values[0] == values[-1]:
         return (0, 1), (0, 0)
     # The top is found among the voxels that are not background, however few those are.
-    low, high = np.percentile(values, 0.5), np.percentile(values[values > values.min()], 99.5)
-    return (low if low < high else values.min(), high), (0, 1)
+    low, high = values[values.size // 200], values[-1 - np.count_nonzero(values > values[0]) // 200]
+    low = low if low < high else values[0]
+    return (low, high), (0, 1)
 
 
-def _block_means(array: Array, factors: Sequence[int]) -> Array:
-    for axis, factor in enumerate(factors):
-        if factor > 1:
-            rows = np.moveaxis(array, axis, 0)
-            total = rows[::factor].copy("K")
-            for offset in range(1, factor):
-                part = rows[offset::factor]
-                total[: len(part)] += part
-                total[len(part) :] += rows[-1]  # a last block that is short repeats its last row
-            array = np.moveaxis(total / np.float32(factor), 0, axis)
-    return np.ascontiguousarray(array)
+def apply_window(values: Array, intensities: Sequence[float], levels: Sequence[float]) -> None:
+    """In place, as `np.interp` would give them. The first level is 0."""
+    knots = np.array(intensities, np.float32)
+    _ramps(
+        values.reshape(-1),
+        knots,
+        (np.diff(levels) / np.diff(knots)).astype(np.float32),
+        np.empty(1024, np.float32),
+    )
+
+
+@kernel
+def _ramps(values: f32_1d, knots: f32_1d, slopes: f32_1d, sums: f32_1d) -> None:
+    for start in range(0, values.size, sums.size):
+        part = values[start : start + sums.size]
+        sums[:] = 0
+        for ramp in range(slopes.size):
+            low, high, slope = knots[ramp], knots[ramp + 1], slopes[ramp]
+            for v in range(part.size):
+                sums[v] += slope * ((low if part[v] < low else high if part[v] > high else part[v]) - low)
+        for v in range(part.size):
+            part[v] = sums[v]

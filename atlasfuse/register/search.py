@@ -1,17 +1,21 @@
-"""Starting points for the affine step: where in the target the atlas's structures may lie."""
+"""Starting points: where in the target the atlas's structures may lie, and how they are turned."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
-from atlasfuse.core.volume import Array, Box
+from atlasfuse.core.volume import Array
+from atlasfuse.register.matching import correlate
 from atlasfuse.register.scan import Lattice, Scan, edge_for
-from atlasfuse.register.transform import mapped_box, scaling, whole
+from atlasfuse.register.transform import Transform, mapped_box, scaling, sizes_of, start_of, whole
+from atlasfuse.register.view import View
+from atlasfuse.runtime.jit.simd import LANES
 
-_TEMPLATE_VOXELS, _TARGET_VOXELS = 8_000, 200_000
-_LEAST_OVERLAP = 0.4  # of the most that any shift gives
-_TURNS = (-25, 25, 90, -90, 180)  # degrees
+TURNS = 12  # in the plane of the slices
+ACROSS = 11  # voxels across the structures
+SAMPLES = 150  # of the template's voxels
+TARGET_VOXELS = 60_000
+REACH = 0.3
 
 
 def header_start(target: Scan, atlas: Scan) -> Array:
@@ -22,60 +26,84 @@ def header_start(target: Scan, atlas: Scan) -> Array:
     return matrix
 
 
-def centred(matrix: Array, target: Scan, atlas: Scan) -> Array:
-    """`matrix`, shifted so that the centres of the two scans meet."""
-    centres = [(np.array(scan.grid.shape) - 1) / 2 for scan in (target, atlas)]
-    return scaling(1, centres[1] - matrix[:3, :3] @ centres[0] - matrix[:3, 3]) @ matrix
+def poses(target: Scan, atlas: Scan, *, widely: bool) -> list[Array]:
+    """The headers' own, then turns in the plane of the slices; `widely`, other turns and sizes too."""
+    header = header_start(target, atlas)
+    # Slices are across the axis of the longest edge, unless the voxels are nearly cubes.
+    edges = np.where(target.spatial, target.spacing, np.inf)
+    axis = int(edges.argmax()) if edges.max() > 1.5 * np.median(edges) or not target.spatial.all() else 0
+    found = [_turned(header, target, axis, 360 * turn / TURNS) for turn in range(TURNS)]
+    if widely:
+        others = [other for other in range(3) if other != axis and target.spatial.all()]
+        found += [
+            _turned(header, target, other, angle) for other in others for angle in (-30, 30, -90, 90, 180)
+        ]
+        found += [_turned(header, target, axis, 0, scale) for scale in (0.7, 1.4)]
+    return found
 
 
-def turned(matrix: Array, target: Scan) -> Iterator[Array]:
-    """`matrix` after turns about each axis, for a patient who lies otherwise than the header says."""
-    for plane in ((0, 1), (0, 2), (1, 2)):
-        for angle in np.radians(_TURNS) if target.spatial[list(plane)].all() else ():
-            turn = np.eye(4)
-            turn[np.ix_(plane, plane)] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
-            yield matrix @ scaling(1 / target.spacing) @ turn @ scaling(target.spacing)
-
-
-def best_shift(matrix: Array, target: Scan, atlas: Scan, context: Box) -> tuple[float, Array]:
-    """The best correlation of the atlas's `context` with the target, and `matrix` shifted to give it."""
-    edge = max(
-        edge_for(atlas, context, _TEMPLATE_VOXELS), edge_for(target, whole(target.grid.shape), _TARGET_VOXELS)
+def _turned(matrix: Array, target: Scan, axis: int, degrees: float, scale: float = 1) -> Array:
+    """`matrix` after a turn about one of the target's axes."""
+    turn, plane, angle = np.eye(4), [other for other in range(3) if other != axis], np.radians(degrees)
+    turn[np.ix_(plane, plane)] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
+    return (
+        matrix @ scaling(np.where(target.spatial, scale, 1) / target.spacing) @ turn @ scaling(target.spacing)
     )
-    lattice = Lattice.over(target, whole(target.grid.shape), edge)
-    to_atlas = centred(matrix, target, atlas) @ lattice.matrix
-    box = mapped_box(np.linalg.inv(to_atlas), context)
-    to_atlas = to_atlas @ scaling(1, [side.start for side in box])
-    template = atlas.sample(to_atlas, [side.stop - side.start for side in box])
-    merit = shifted_correlations(target.sample(lattice.matrix, lattice.shape), template)
-    shift = np.array(np.unravel_index(merit.argmax(), merit.shape)) + 1 - template.shape[1:]
-    return float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)
 
 
-def shifted_correlations(image: Array, template: Array) -> Array:
-    """Correlation over the finite voxels for every shift, discounted where the two overlap little.
-
-    Both are (C, Z, Y, X). At index i of the result, the template's last voxel lies on the image's voxel i.
-    This is Padfield's masked correlation (2012), averaged over the channels.
-    """
-    shape = [a + b - 1 for a, b in zip(image.shape[1:], template.shape[1:], strict=True)]
-    padded = [8 * math.ceil(size / 8) if size > 1 else 1 for size in shape]
-
-    def spectra(channel: Array) -> list[Array]:
-        known = np.isfinite(channel)
-        values = np.where(known, channel, 0).astype(float)
-        return [np.fft.rfftn(power, padded, (0, 1, 2)) for power in (known, values, values**2)]
-
-    total = np.zeros(shape)
-    for a, b in zip(map(spectra, image), map(spectra, template[:, ::-1, ::-1, ::-1]), strict=True):
-        count, sum_a, sum_b, squares_a, squares_b, products = (
-            np.fft.irfftn(a[i] * b[j], padded, (0, 1, 2))[whole(shape)]
-            for i, j in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (1, 1))
+def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Array]]:
+    """For each matrix, the best score that a shift gives, and the matrix with that shift."""
+    target, zone = view.target, view.zone
+    everywhere = whole(target.grid.shape)
+    edge = max(zone.size / ACROSS, edge_for(target, everywhere, TARGET_VOXELS))
+    reach = max(REACH, 3 * edge / zone.size)
+    lattice, context = Lattice.over(target, everywhere, edge), view.atlas.around(zone.box, reach * zone.size)
+    # Each template is centred on the structures' centre, which then visits every voxel of the lattice.
+    centre = np.array([*(start_of(zone.box) + (np.array(sizes_of(zone.box)) - 1) / 2), 1])
+    placed = [np.column_stack([(matrix @ lattice.matrix)[:, :3], centre]) for matrix in matrices]
+    boxes = [mapped_box(np.linalg.inv(to_atlas), context) for to_atlas in placed]
+    radii = np.max([[max(-side.start, side.stop) for side in box] for box in boxes], 0) * target.spatial
+    # It goes beyond a target that is too small to show all of the structures.
+    beyond = (
+        np.rint(np.maximum(zone.size / lattice.spacing - lattice.shape, 0) / 2).astype(int) * target.spatial
+    )
+    visited = np.array(lattice.shape) + 2 * beyond
+    scene = np.pad(
+        view.scene(lattice, slopes=True),
+        [(0, 0), *zip(radii + beyond, radii + beyond + [0, 0, LANES], strict=True)],
+    )
+    rows = np.ravel_multi_index(
+        np.ix_(*map(np.arange, (0, 0, 0), visited, (1, 1, LANES))), scene.shape[1:]
+    ).ravel()
+    slopes = len(scene) - 3 * len(target.channels)  # the first of them
+    found = []
+    for to_atlas, box in zip(placed, boxes, strict=True):
+        box = tuple(
+            side if spatial else slice(0, 1) for side, spatial in zip(box, target.spatial, strict=True)
         )
-        count = np.maximum(np.rint(count), 1)
-        floor = 1e-4 * count  # so that flat air matches nothing
-        spread = (squares_a - sum_a**2 / count + floor) * (squares_b - sum_b**2 / count + floor)
-        overlap = count / count.max()
-        merit = (products - sum_a * sum_b / count) / np.sqrt(spread) * np.sqrt(overlap)
-        total += np.where(overlap >= _LEAST_OVERLAP, merit, -1)
-    return total / len(image)
+        window = Lattice(sizes_of(box), lattice.spacing, scaling(1, start_of(box)), lattice.edge)
+        template = view.template(Transform(to_atlas), window, slopes=True).reshape(len(scene), -1)
+        importance = zone.importance(Transform(to_atlas @ window.matrix), window.shape, reach).ravel()
+        # An even sample of the voxels, each as likely as it is important and telling.
+        running = np.cumsum(importance * np.square(template).sum(0), dtype=float)
+        voxels = np.searchsorted(running, (np.arange(SAMPLES) + 0.5) / SAMPLES * running[-1])
+        places = np.unravel_index(voxels, window.shape) + (start_of(box) + radii)[:, None]
+        taps = np.arange(len(scene))[:, None] * scene[0].size + np.ravel_multi_index(
+            tuple(places), scene.shape[1:]
+        )
+        weights = template[:, voxels] / (np.square(template[:, voxels]).sum() + np.float32(1e-9))
+        scores = np.empty((2, 1, rows.size, LANES), np.float32)
+        for part, out in zip((slice(slopes), slice(slopes, None)), scores, strict=True):
+            correlate(
+                scene.ravel(),
+                np.zeros(1, np.int64),
+                taps[part].ravel(),
+                weights[part].reshape(1, -1),
+                rows,
+                out,
+            )
+        # Slopes tell most if all agree, or all are inverted.
+        merit = (scores[0] + np.abs(scores[1])).reshape(*visited[:2], -1)[..., : visited[2]]
+        shift = np.array(np.unravel_index(merit.argmax(), merit.shape)) - beyond
+        found.append((float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)))
+    return found

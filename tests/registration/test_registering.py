@@ -1,4 +1,3 @@
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -6,25 +5,30 @@ import pytest
 from registration_cases import as_atlas, dice, labels_of, motion, moved, restored, subject
 from scipy import ndimage
 
+from atlasfuse import api
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, collected_warnings
+from atlasfuse.io import store
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.volumes import open_image
 from atlasfuse.pipeline import align
-from atlasfuse.register.greedy import Greedy
 from atlasfuse.register.pair import FAILED, Pair
+from atlasfuse.register.settings import Alignment
+from atlasfuse.register.transform import scaling, whole
 from atlasfuse.runtime.workers import Workers
 
 IMAGE, LABELS = subject(0)
 
 
-def register(atlases, *target, threads=1, **options):
-    channels = [in_memory(image, "target") for image in target or [IMAGE]]
-    return align.warped(
-        align.register(channels, atlases, workers=Workers(threads), **options), channels[0].grid
-    )
+def inputs(atlases, *target):
+    return Inputs([in_memory(image, "target") for image in target or [IMAGE]], atlases)
+
+
+def register(atlases, *target, threads=1, select=None, **options):
+    return align.align(inputs(atlases, *target), Alignment(**options), select, Workers(threads))[0].atlases
 
 
 def cropped(volumes, *box):
@@ -35,17 +39,89 @@ def with_values(array):
     return Volume(array, IMAGE.grid)
 
 
-def test_a_known_deformation_is_undone():
-    image, labels = subject(0, (40, 44, 30))
+@pytest.mark.parametrize(("degrees", "inverted"), [(12, False), (100, True)])
+def test_a_known_warp_is_recovered_to_half_a_voxel_without_folds(degrees, inverted):
+    image, labels = (v.on(v.grid.canonical()) for v in subject(0, (50, 54, 38)))
     points = np.indices(image.grid.shape, float)
-    points += 1.6 * np.sin(np.roll(points, 1, 0) / 5)
-    bent = [
-        Volume(ndimage.map_coordinates(v.array, points, order=order, mode="nearest"), v.grid)
-        for v, order in ((image, 1), (labels, 0))
-    ]
-    assert dice(bent[1].array, labels.array) < 0.7
-    [found] = register([as_atlas("bent", *moved(bent, motion((300, -80, 45), 12, 1.1)))], image)
-    assert dice(labels_of(found), labels.array) > 0.85
+    points += 2.5 * np.sin(np.roll(points, 1, 0) / 9)
+    target = ndimage.map_coordinates(image.array, points, float, order=1, mode="nearest")
+    inside = ndimage.map_coordinates(labels.array, points, order=0) > 0
+    atlas = as_atlas("a", *moved((image, labels), motion((300, -80, 45), degrees, 1.1)))
+    given = inputs([atlas], Volume(2000 - target if inverted else target, image.grid))
+    [kept], notes = align.register(given, Alignment(), None, Workers(1))
+    own = Volume(image.array, atlas.images[0].grid)
+    ramps = [Volume(ramp, own.grid).on(own.grid.canonical()).array for ramp in np.indices(image.grid.shape)]
+    found = kept.final.transform.image(np.array(ramps), whole(image.grid.shape))
+    assert np.linalg.norm(found - points, axis=0)[inside].mean() < 0.5
+    assert notes["atlases"][0]["negative_jacobians"] == 0
+    assert notes["atlases"][0]["other_contrast"] == [inverted]
+
+
+def test_a_mouse_is_registered_as_a_person_is():
+    def labels(scale):
+        target = moved([IMAGE], motion(scale=scale))[0]
+        return labels_of(register([as_atlas("a", *moved(subject(1), motion(scale=scale)))], target)[0])
+
+    assert dice(labels(1 / 32), labels(1)) > 0.97
+
+
+def test_atlases_of_another_contrast_are_fused_as_well_as_those_of_the_same():
+    (image, labels), *atlases = (subject(seed, (50, 54, 38)) for seed in range(4))
+
+    def score(array):
+        result = api.fuse(Volume(array, image.grid), atlases, method="lwv", register=True)
+        return dice(label_map(result.segmentation).on(labels.grid).array, labels.array)
+
+    assert (
+        score(np.interp(image.array, (-1000, -100, 60, 700), (0, 900, 400, 50))) > score(image.array) - 0.02
+    )
+
+
+def test_an_atlas_that_strays_is_brought_back_by_the_others(monkeypatch):
+    place = Pair.place
+
+    def misled(pair, **options):
+        fit = place(pair, **options)
+        if pair.guide or pair.atlas.digest != pair.target.digest:
+            return fit
+        return replace(fit, transform=fit.transform.then(scaling(1, (0, 14, 9))), similarity=0.3)
+
+    monkeypatch.setattr(Pair, "place", misled)
+    found, notes = align.align(
+        inputs([as_atlas(str(s), *subject(s)) for s in range(4)]), Alignment(), None, Workers(1)
+    )
+    assert [each["retried"] for each in notes["atlases"]] == [True, False, False, False]
+    assert dice(labels_of(found.atlases[0]), LABELS.array) > 0.95
+
+
+def test_a_target_mask_chooses_between_two_likenesses(tmp_path):
+    grid = IMAGE.grid.crop((slice(0, 60), slice(0, 32), slice(0, 22)))
+    twins, atlas = Volume(np.concatenate([IMAGE.array] * 2), grid), as_atlas("a", IMAGE, LABELS)
+    for half in (slice(0, 30), slice(30, 60)):
+        mask = Volume(np.zeros(grid.shape, np.uint8), grid)
+        mask.array[half] = 1
+        assert (
+            dice(labels_of(register([atlas], twins, target_mask=mask, work=tmp_path)[0])[half], LABELS.array)
+            > 0.9
+        )
+    with pytest.raises(AtlasfuseError, match="marks no voxel"):
+        register([atlas], target_mask=with_values(0 * LABELS.array))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_mirrored_atlas_has_its_sides_exchanged(named):
+    names = {1: Structure("Lt Parotid"), 2: Structure("Parotid_R"), 3: Structure("Jaw")} if named else {}
+    atlas = as_atlas("a", IMAGE, Segmentation(LABELS.grid, (LABELS,), names, named))
+    target, truth = (with_values(volume.array[::-1]) for volume in (IMAGE, LABELS))
+    found, notes = align.align(inputs([atlas], target), Alignment(mirror=True), None, Workers(1))
+    assert [(each.name, each.subject) for each in found.atlases] == [("a", "a"), ("a_mirrored", "a")]
+    assert notes["mirror"] == {1: 2, 2: 1, 3: 3}
+    assert dice(labels_of(found.atlases[1]), np.array([0, 2, 1, 3])[truth.array]) > 0.95
+
+
+def test_a_structure_on_one_side_only_is_not_mirrored():
+    with pytest.raises(AtlasfuseError, match="nothing on the other side answers to label 1"):
+        register([as_atlas("a", IMAGE, with_values(LABELS.array * (LABELS.array != 2)))], mirror=True)
 
 
 def test_fields_of_view_may_differ_and_coverage_says_where_data_end():
@@ -53,7 +129,7 @@ def test_fields_of_view_may_differ_and_coverage_says_where_data_end():
     [found] = register([as_atlas("part", *moved(part, motion((-90, 0, 200))))])
     inside = Volume(np.ones(part[0].grid.shape, bool), part[0].grid).on(IMAGE.grid).array
     covered = found.coverage.read().array
-    assert np.mean(covered == inside) > 0.97
+    assert np.mean(covered == inside) > 0.95
     np.testing.assert_array_equal(np.isfinite(found.images[0].read().array), covered)
     assert dice(labels_of(found), LABELS.array * inside) > 0.9
     [found] = register([as_atlas("whole", *moved((IMAGE, LABELS), motion((50, 0, 0))))], part[0])
@@ -117,11 +193,12 @@ def test_failures_are_retried_then_named_also_from_the_work_folder(tmp_path, mon
     assert [atlas.name for atlas in found] == ["good", "prone"]
     assert dice(labels_of(found[1]), LABELS.array) > 0.9
     assert [message.split()[1] for message in first] == ["prone", "noise", "blank", "unlabelled"]
-    monkeypatch.delattr(Greedy, "_start")
+    monkeypatch.delattr(Pair, "similarity")
     with collected_warnings() as again:
         kept = register(atlases, work=tmp_path)
     assert again == first
     np.testing.assert_array_equal(kept[0].images[0].read().array, found[0].images[0].read().array)
+    monkeypatch.undo()
     with pytest.raises(AtlasfuseError, match="no atlas could be registered to target; of noise"):
         register(atlases[2:], work=tmp_path)
 
@@ -132,15 +209,15 @@ def test_the_work_folder_follows_content_and_options_and_mends_itself(tmp_path):
         return len(list(tmp_path.rglob("*.npz")))
 
     image, labels = subject(1)
-    assert count(as_atlas("a", image, labels)) == 2
-    assert count(as_atlas("renamed", restored(image, (2, 1, 0), (0,)), labels)) == 2
-    assert count(as_atlas("a", image, labels), resolution=12) == 3
-    assert count(as_atlas("a", *subject(2))) == 5
+    assert count(as_atlas("a", image, labels)) == 4
+    assert count(as_atlas("renamed", restored(image, (2, 1, 0), (0,)), labels)) == 4
+    assert count(as_atlas("a", image, labels), resolution=12) == 5
+    assert count(as_atlas("a", *subject(2))) == 9
     sizes = {file: file.stat().st_size for file in tmp_path.rglob("*.npz")}
     for file in sizes:
         file.write_bytes(file.read_bytes()[:100])
     count(as_atlas("a", image, labels))
-    assert sum(file.stat().st_size == size for file, size in sizes.items()) == 2
+    assert sum(file.stat().st_size == size for file, size in sizes.items()) == 4
 
 
 def test_selection_keeps_the_most_similar_and_deforms_no_other(tmp_path):
@@ -159,7 +236,7 @@ def test_selection_loses_no_named_structure():
     assert [atlas.name for atlas in found] == ["0", "2"]
 
 
-def test_an_atlas_whose_deformable_step_breaks_down_gives_way_to_the_next(monkeypatch):
+def test_an_atlas_that_fails_in_the_end_gives_way_to_the_next(monkeypatch):
     deform = Pair.deform
     monkeypatch.setattr(
         Pair, "deform", lambda p, *a: FAILED if p.atlas.digest == p.target.digest else deform(p, *a)
@@ -167,25 +244,27 @@ def test_an_atlas_whose_deformable_step_breaks_down_gives_way_to_the_next(monkey
     with collected_warnings() as warnings:
         found = register([as_atlas(str(seed), *subject(seed)) for seed in (0, 1)], select=1)
     assert [atlas.name for atlas in found] == ["1"]
-    assert "Atlas 0 could not be registered: the deformable step" in warnings[0]
+    assert "Atlas 0 could not be registered: its similarity" in warnings[0]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGSEGV, signal.SIGKILL])
-def test_a_crash_in_the_library_is_survived_but_a_kill_drops_no_atlas(monkeypatch, ending):
-    start = Greedy._start
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(Pair, "refine", MemoryError()), (store.np, "savez", OSError(28, "No space"))],
+)
+def test_a_lack_of_resources_is_neither_blamed_on_an_atlas_nor_remembered(
+    tmp_path, monkeypatch, owner, name, error
+):
+    def fail(*_, **__):
+        raise error
 
-    def doomed(greedy):
-        monkeypatch.undo()
-        process = start(greedy)
-        process.send_signal(ending)
-        return process
-
-    monkeypatch.setattr(Greedy, "_start", doomed)
-    if ending == signal.SIGKILL:
-        with pytest.raises(AtlasfuseError, match="ran out of memory"):
-            register([as_atlas("a", IMAGE, LABELS)])
-    else:
-        assert dice(labels_of(register([as_atlas("a", IMAGE, LABELS)])[0]), LABELS.array) > 0.9
+    atlases = [as_atlas("a", *subject(1))]
+    with monkeypatch.context() as patch, collected_warnings() as warnings:
+        patch.setattr(owner, name, fail)
+        with pytest.raises((type(error), AtlasfuseError), match=r"^$|No space"):
+            register(atlases, work=tmp_path)
+    assert not warnings
+    after, clean = (register(atlases, work=work)[0].images[0].read().array for work in (tmp_path, None))
+    np.testing.assert_array_equal(after, clean)
 
 
 @pytest.mark.parametrize(

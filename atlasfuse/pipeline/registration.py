@@ -1,0 +1,147 @@
+"""Registers a set of atlases to one target: tries, compares, retries, selects and keeps the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from atlasfuse.core.layers import present_labels
+from atlasfuse.core.naming import structure_key
+from atlasfuse.core.structures import Atlas
+from atlasfuse.pipeline.transform_cache import remembered
+from atlasfuse.register.guide import Guide
+from atlasfuse.register.pair import FAILED, Fit, Pair
+from atlasfuse.register.scan import Scan
+from atlasfuse.register.settings import Alignment
+from atlasfuse.register.zone import Zone
+from atlasfuse.runtime.workers import Workers
+
+# Shares of what the better atlases reach.
+ASTRAY = 0.6  # of their agreement with the others
+FAILING = 0.5  # of their similarity
+LEAST_SIMILARITY = 0.1
+_CLEARLY_BETTER = 1.15  # a factor between two similarities
+_QUORUM = 3  # fewer atlases cannot outvote one that strays
+
+
+@dataclass(eq=False)
+class Registration:
+    """What became of one atlas."""
+
+    atlas: Atlas
+    scan: Scan
+    zone: Zone | None = None
+    names: frozenset[str] = frozenset()  # of its structures, if it knows them by name
+    digest: str = ""
+    affine: Fit = FAILED
+    guide: Guide | None = None
+    final: Fit | None = None  # None if it is left out
+    retried: bool = False
+    failure: str | None = None
+
+
+def register_all(
+    target: Scan, atlases: Sequence[Atlas], alignment: Alignment, select: int | None, workers: Workers
+) -> list[Registration]:
+    """The transform or the fate of every atlas. `select` keeps the most similar after the affine step."""
+    everyone = [Registration(atlas, Scan.of(atlas.images, atlas.coverage)) for atlas in atlases]
+    steps = _Steps(target, alignment)
+    workers.map(steps.place, everyone, "Searching")
+    ranked = _ranked(everyone)
+    # If the target lies quite otherwise than its header says, all atlases may agree on a wrong place.
+    if len(ranked) < _QUORUM or steps.place_widely(ranked[0]):
+        workers.map(steps.place_widely, [each for each in ranked if not each.retried], "Searching further")
+    ranked, astray = _ranked(everyone), set()
+    if len(ranked) >= _QUORUM:
+        placed = [(r.zone.sketch, r.affine.transform, r.affine.similarity) for r in ranked if r.zone]
+        guide, agreements = Guide.of(target, placed)
+        for each, agreement in zip(ranked, agreements, strict=True):
+            each.guide = guide
+            if agreement < ASTRAY * _yardstick(agreements):
+                astray.add(each)
+    workers.map(lambda each: steps.settle(each, each in astray), ranked, "Affine registration")
+    # An atlas that fails gives its place to the next in rank.
+    while waiting := [each for each in _selected(_ranked(everyone), select) if not each.final]:
+        workers.map(steps.deform, waiting, "Deformable registration")
+        done = [(each, each.final.similarity) for each in everyone if each.final]
+        bound = max(LEAST_SIMILARITY, FAILING * _yardstick([similarity for _, similarity in done]))
+        for each, similarity in done:
+            if similarity < bound:
+                each.final = None
+                each.failure = (
+                    f"its similarity to the target is {similarity:.2f} at best, and {bound:.2f} is needed"
+                )
+    return everyone
+
+
+@dataclass(frozen=True)
+class _Steps:
+    target: Scan
+    alignment: Alignment
+
+    def place(self, each: Registration) -> None:
+        segmentation = each.atlas.labels.read()
+        each.zone = Zone.of(segmentation, each.scan)
+        if segmentation.named:
+            labels = present_labels(segmentation)
+            each.names = frozenset(structure_key(segmentation.structures[label].name) for label in labels)
+        if each.zone is None:
+            each.failure = f"{each.atlas.labels.name} has no labels on the image"
+        elif each.scan.blank:
+            each.failure = f"{each.atlas.images[0].name} is blank"
+        else:
+            each.digest = each.scan.digest + each.zone.digest
+            each.affine = self._fit(each, "place", Pair.place)
+        each.scan.release()
+
+    def place_widely(self, each: Registration) -> bool:
+        """Whether that found a better place."""
+        found = self._fit(each, "place widely", lambda pair: pair.place(widely=True))
+        if better := found.similarity > _CLEARLY_BETTER * each.affine.similarity:
+            each.affine, each.retried = found, True
+        return better
+
+    def settle(self, each: Registration, astray: bool) -> None:
+        if astray:
+            again, each.retried = self._fit(each, "place widely", lambda pair: pair.place(widely=True)), True
+            if again.similarity * _CLEARLY_BETTER**2 >= each.affine.similarity:
+                each.affine = again
+            else:  # the images speak against the others, so its labels may be what is odd
+                each.guide = None
+        matrix = each.affine.transform.matrix
+        each.affine = self._fit(each, ("settle", matrix.tolist()), lambda pair: pair.settle(matrix))
+
+    def deform(self, each: Registration) -> None:
+        start, resolution = each.affine.transform, self.alignment.resolution
+        step = "deform", start.matrix.tolist(), resolution
+        each.final = self._fit(each, step, lambda pair: pair.deform(start, resolution))
+
+    def _fit(self, each: Registration, step: object, run: Callable[[Pair], Fit]) -> Fit:
+        assert each.zone
+        pair = Pair(self.target, each.scan, each.zone, each.guide)
+        fit = remembered(
+            self.alignment.work,
+            lambda: (self.target.digest, each.digest, each.guide and each.guide.digest, step),
+            lambda: run(pair),
+        )
+        each.scan.release()
+        return fit
+
+
+def _ranked(registrations: Sequence[Registration]) -> list[Registration]:
+    """Those that have not failed, the most similar first, in an order that their content decides."""
+    sound = [each for each in registrations if not each.failure]
+    return sorted(sound, key=lambda each: (-each.affine.similarity, each.digest, each.atlas.name))
+
+
+def _yardstick(values: Sequence[float]) -> float:
+    """The upper quartile, which holds even if half of the atlases have failed."""
+    return sorted(values, reverse=True)[len(values) // 4]
+
+
+def _selected(ranked: list[Registration], count: int | None) -> list[Registration]:
+    """The most similar atlases, and as many of those that contoured each named structure."""
+    chosen = set(ranked[:count])
+    for name in frozenset().union(*(each.names for each in ranked)):
+        chosen.update([each for each in ranked if name in each.names][:count])
+    return [each for each in ranked if each in chosen]

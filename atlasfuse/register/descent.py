@@ -1,0 +1,167 @@
+"""Gradient ascent on local correlation: many small, smooth steps, each composed with the field so far."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from atlasfuse.core.volume import Array
+from atlasfuse.register.correlation import add_forces, add_moments, derive
+from atlasfuse.register.filters import Band, filtered, padded, smoothed
+from atlasfuse.register.sampling import Mapping
+from atlasfuse.register.scan import Lattice
+from atlasfuse.register.transform import Transform, all_rows, resample, scaling, widening
+from atlasfuse.register.view import View
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.simd import LANES, aligned, inverse_root, load, multiply_add, splat, store
+from atlasfuse.runtime.jit.types import f32_2d
+
+# Standard deviations in voxels, for the last level and for the others.
+FLUID = 2.0, 3.0  # of the smoothing of each step
+WINDOW = 0.6, 0.6  # in nodes: of the smoothing that widens each node's window
+ELASTIC = 0.6  # of the smoothing of the whole field, after each step
+RATE = 0.7  # the length of the first steps, in voxels
+MOMENTUM, FORGETTING = 0.6, 0.1  # of Adam's two running means
+DAMPING = 0.6  # of the typical force: weaker ones take shorter steps
+NOISE = 2e-5  # a variance that means nothing, in images from 0 to 1
+STEPS, WORK = (12, 24), 2e6  # as many steps as visit so many voxels, within these bounds
+REACH = 0.13, 8  # a share of the structures' size, but at most so many voxels
+
+
+class Level:
+    """Two scans on one lattice, and the nodes that hold the displacements between them."""
+
+    @staticmethod
+    def reach(size: float, edge: float) -> float:
+        """How far around the structures the images count, as a share of their size."""
+        return min(REACH[0], REACH[1] * edge / size)
+
+    def __init__(self, view: View, lattice: Lattice, start: Transform, *, last: bool) -> None:
+        target, atlas, zone = view.target, view.atlas, view.zone
+        self.lattice, self.fluid = lattice, FLUID[not last]
+        # Thick slices are far enough apart for a node each.
+        stride = np.where(target.spatial & (lattice.spacing < 1.5 * lattice.edge), 2, 1)
+        nodes = np.array(lattice.shape) // stride + (stride > 1)
+        nodes[2] = padded(nodes[2])
+        self.spacing = lattice.spacing * stride
+        self.to_nodes = scaling(1 / stride)
+        self.start = start.on_nodes(self.to_nodes @ np.linalg.inv(lattice.matrix), nodes.tolist())
+        self.shifts = self.start.shifts
+        self.importance = zone.importance(
+            self.start.after(np.linalg.inv(self.start.lattice)),
+            self.start.nodes,
+            self.reach(zone.size, lattice.edge),
+        )
+        width = padded(lattice.shape[2] + 1)
+        self.fixed = aligned((len(target.channels), *lattice.shape[:2], width))
+        self.fixed[..., : lattice.shape[2]] = target.sample(Transform(np.eye(4)), lattice)
+        self.fixed[..., lattice.shape[2] :] = np.nan
+        self.framed = aligned((len(self.fixed), lattice.shape[0] + 2, lattice.shape[1], width))
+        self.framed[...] = np.nan
+        self.images, to_images = atlas.level(lattice.edge)
+        self.matrix = to_images @ start.matrix @ lattice.matrix
+        self.basis = self.matrix[:3, :3] * stride
+        self.rows = all_rows(self.to_nodes, lattice.shape)
+        self._narrow_rows(stride)
+        widen = widening(self.to_nodes, nodes[2], width)
+        self.widen, self.narrow = [None, None, Band.of(widen)], [None, None, Band.of(widen.T)]
+        self.wide = aligned((6, *nodes[:2], width))
+        # Along an axis with a node on every voxel, the window needs the neighbouring nodes.
+        self.window = np.where(
+            stride > 1, WINDOW[not last], np.minimum(0.7 * lattice.edge / lattice.spacing, 0.7)
+        )
+
+    def _narrow_rows(self, stride: Array) -> None:
+        """Leave out the ends of each row that are of no importance."""
+        used = self.importance > 0
+        first, last = used.argmax(2), used.shape[2] - used[..., ::-1].argmax(2)
+        ends = (
+            np.stack([np.maximum(first - 1, 0) * stride[2] // LANES * LANES, last * stride[2]], 2)
+            * used.max(2)[..., None]
+        )
+        self.rows.spans[...] = np.minimum(ends, self.lattice.shape[2])[
+            np.ix_(self.rows.z.astype(int), self.rows.y.astype(int))
+        ]
+
+    def polarities(self) -> tuple[float, ...]:
+        """For each channel: 1 if edges run the same way in both scans, and -1 if all are inverted."""
+        mapping, found = self._mapping(self.shifts), []
+        for channel in range(len(self.images)):
+            sums = self._moments(channel, mapping)
+            either, signed = (self._derive(sums, gains)[0] for gains in ((1, 0), (0, 1)))
+            found.append(round(signed / either, 3) if either > 0 else 1.0)
+        return tuple(found)
+
+    def forces(self, shifts: Array) -> Array:
+        """The derivative of the squared correlations by a step of each node along each axis, in voxels."""
+        mapping, pulls = self._mapping(shifts), []
+        for channel in range(len(self.images)):
+            terms = self._derive(self._moments(channel, mapping), (1, 0))[1]
+            terms = filtered(smoothed(terms, self.window), self.widen)
+            self.wide[:3] = 0
+            add_forces(self.fixed[channel], self.framed[channel], self.rows, terms, self.wide[:3])
+            pulls.append(filtered(self.wide[:3], self.narrow))
+        return sum(pulls[1:], pulls[0])
+
+    def _mapping(self, shifts: Array) -> Mapping:
+        return Mapping(self.matrix, self.basis, filtered(shifts, self.widen), self.rows)
+
+    def _moments(self, channel: int, mapping: Mapping) -> Array:
+        moving = resample(self.images[channel, None], mapping, self.framed[channel, None, 1:-1])[0]
+        self.wide[...] = 0
+        add_moments(self.fixed[channel], moving, self.rows, self.wide)
+        return smoothed(filtered(self.wide, self.narrow), self.window)
+
+    def _derive(self, sums: Array, gains: tuple[float, float]) -> tuple[float, Array]:
+        terms = np.empty_like(sums[:3])
+        return derive(sums.reshape(6, -1), self.importance.ravel(), NOISE, gains, terms.reshape(3, -1)), terms
+
+    def ascend(self) -> Transform:
+        shifts, edge, floor = self.shifts, self.lattice.edge, 0.0
+        state, update = aligned((4, shifts[0].size)), aligned(shifts.shape)
+        stepping = Mapping(np.eye(4), np.eye(3), update, all_rows(np.eye(4), self.start.nodes))
+        ratio, steps = edge / self.spacing, int(np.clip(WORK / math.prod(self.lattice.shape), *STEPS))
+        for done in range(steps):
+            forces = smoothed(self.forces(shifts), self.fluid * ratio).reshape(3, -1)
+            floor = floor or DAMPING**2 * float(np.square(forces[:, ::7]).mean()) + 1e-20
+            lengths = RATE * min(1, 2 * (steps - done) / steps) * ratio
+            scales, forgetting = edge / self.lattice.spacing, max(1 / (done + 1), FORGETTING)
+            _advance(
+                forces, (*scales,), (*lengths,), MOMENTUM, forgetting, floor, state, update.reshape(3, -1)
+            )
+            shifts = resample(shifts, stepping, np.empty_like(shifts), extend=True)
+            shifts += update
+            shifts = smoothed(shifts, ELASTIC * ratio)
+        self.shifts = shifts
+        return Transform(self.start.matrix, shifts, self.start.lattice)
+
+
+@kernel
+def _advance(
+    forces: f32_2d,
+    scales: tuple[float, float, float],
+    lengths: tuple[float, float, float],
+    momentum: float,
+    forgetting: float,
+    floor: float,
+    state: f32_2d,
+    update: f32_2d,
+) -> None:
+    """Adam's step. The three axes share one running mean of the squared force, so none is favoured."""
+    for v in range(0, forces.shape[1], LANES):
+        squared = splat(0, LANES)
+        for axis in range(3):
+            force = load(forces, (axis, v), LANES) * splat(scales[axis], LANES)
+            squared = multiply_add(force, force, squared)
+            store(
+                state,
+                (axis, v),
+                multiply_add(load(state, (axis, v), LANES) - force, splat(momentum, LANES), force),
+            )
+        before = load(state, (3, v), LANES)
+        squared = multiply_add(squared - before, splat(forgetting, LANES), before)
+        store(state, (3, v), squared)
+        scale = inverse_root(squared + splat(floor, LANES))
+        for axis in range(3):
+            store(update, (axis, v), load(state, (axis, v), LANES) * scale * splat(lengths[axis], LANES))

@@ -1,0 +1,38 @@
+"""What the discrete steps compare: a template from the atlas, and a scene from the target."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasfuse.core.volume import Array
+from atlasfuse.register.descriptors import describe
+from atlasfuse.register.guide import Guide
+from atlasfuse.register.scan import Lattice, Scan
+from atlasfuse.register.transform import Transform
+from atlasfuse.register.zone import Zone
+
+GUIDANCE = 0.7  # the weight of the other atlases' labels, beside 1 for the images
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    target: Scan
+    atlas: Scan
+    zone: Zone
+    guide: Guide | None = None
+
+    def described(self, transform: Transform | None, lattice: Lattice, *, slopes: bool = False) -> Array:
+        """Descriptors on a lattice of the target: the atlas's through `transform`, or else the target's."""
+        scan = self.atlas if transform else self.target
+        return describe(scan.sample(transform or Transform(np.eye(4)), lattice), lattice, slopes=slopes)
+
+    def scene(self, lattice: Lattice, *, slopes: bool = False) -> Array:
+        scene = self.described(None, lattice, slopes=slopes)
+        return np.concatenate([self.guide.scene(lattice) * GUIDANCE**0.5, scene]) if self.guide else scene
+
+    def template(self, transform: Transform, lattice: Lattice, *, slopes: bool = False) -> Array:
+        template = self.described(transform, lattice, slopes=slopes)
+        if not self.guide:
+            return template
+        labels = self.guide.template(self.zone.sketch, transform.after(lattice.matrix), lattice.shape)
+        return np.concatenate([labels * GUIDANCE**0.5, template])
