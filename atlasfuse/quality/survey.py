@@ -148,7 +148,7 @@ class Survey:
 def screen(surveys: Sequence[Survey]) -> dict[str, str]:
     """The atlases to leave out, and why. One small structure that is off does not condemn an atlas."""
     against: defaultdict[str, float] = defaultdict(float)
-    reasons = {}
+    reasons: dict[str, str] = {}
     for survey in sorted(surveys, key=lambda survey: survey.size):
         bad, swapped = survey.bad_atlases(), survey.swapped_atlases()
         for i, name in enumerate(survey.case.names):
