@@ -51,6 +51,10 @@ class Item:
         start, stop = self.places.get(TAGS[keyword], (0, 0))
         return self.data[start:stop]
 
+    def view(self, keyword: str) -> memoryview:
+        """As `raw`, without a copy."""
+        return memoryview(self.data)[slice(*self.places[TAGS[keyword]])]
+
     def word(self, keyword: str) -> str:
         """A UID, code string or other value that is ASCII whatever the character set."""
         return self.raw(keyword).strip(b" \0").decode("latin-1")

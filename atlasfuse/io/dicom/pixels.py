@@ -31,7 +31,7 @@ def read_pixels(file: File) -> Array:
 def _plain(dataset: Item) -> Array:
     bits, signed = dataset.short("BitsAllocated"), dataset.short("PixelRepresentation")
     count = dataset.short("Rows") * dataset.short("Columns") * int(dataset.number("NumberOfFrames", 1))
-    pixels = np.frombuffer(dataset.raw("PixelData"), f"<{'i' if signed else 'u'}{bits // 8}", count)
+    pixels = np.frombuffer(dataset.view("PixelData"), f"<{'i' if signed else 'u'}{bits // 8}", count)
     unused = bits - (dataset.short("BitsStored") or bits)  # they may hold an overlay, or lack the sign
     return pixels << unused >> unused if unused > 0 else pixels
 

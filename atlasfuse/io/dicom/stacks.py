@@ -85,8 +85,9 @@ class Series:
                 array = array.astype(np.float32, copy=False)
             # In int16 the product may wrap round, and the sum then wraps back.
             values, number = array[..., index], array.dtype.type
-            np.multiply(stored, number(slope), out=values, dtype=array.dtype, casting="unsafe")
-            values += number(intercept)
+            if slope != 1:
+                stored = np.multiply(stored, number(slope), out=values, dtype=array.dtype, casting="unsafe")
+            np.add(stored, number(intercept), out=values, dtype=array.dtype, casting="unsafe")
         return Volume(self._evened(array), self.grid)
 
     def _evened(self, array: Array) -> Array:
