@@ -169,7 +169,7 @@ def test_slurm_is_never_silently_local(cohort, atlasfuse):
 
 def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
     def done(name, fits, *estimates):
-        row = {"label": 1, "name": "=1+1", "reasons": ["It is small.", "It is dark."]}
+        row = {"label": 1, "name": "=1+1", "reasons": ["it is small", "it is dark"]}
         structures = [row | {"estimated_dice": e, "review": e < 0.7} for e in estimates]
         return Outcome(name, "done", provenance={"fits": fits}, structures=structures)
 
@@ -184,5 +184,5 @@ def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
     assert [row["case"] for row in table] == ["d", "c", "a", "b", "a"]
     assert table[1]["name"] == "'=1+1" and list(table[1].items())[-1] == (
         "reasons",
-        "It is small. It is dark.",
+        "it is small; it is dark",
     )

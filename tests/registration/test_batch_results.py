@@ -84,6 +84,16 @@ def test_a_target_that_has_since_failed_has_no_labels(when):
     assert [(each.name, each.valid) for each in list_results(OUT)] == [("p", False), ("q", True)]
 
 
+def test_a_misfit_has_labels_only_while_it_is_forced():
+    scan = open_image(Path("targets/images/p.nii.gz")).read()
+    noise = np.random.default_rng(0).normal(0, 300, scan.grid.shape).astype(np.float32)
+    write_volume(Path("targets/images/p.nii.gz"), Volume(noise, scan.grid))
+    batch("--report", "pages", "--force")
+    assert {row["fits"] for row in rows(OUT / "summary.csv") if row["case"] == "p"} == {"False"}
+    assert "do not fit" in batch("--report", "pages", status=1)
+    assert Path("pages/p.html").exists() and not (OUT / "p.nii.gz").exists()
+
+
 def test_a_lack_of_memory_is_not_remembered(monkeypatch):
     def short(*_):
         raise MemoryError

@@ -1,6 +1,7 @@
 """A BIDS study as targets, atlases and truth, and the derivative that `batch` makes of it."""
 
 import json
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from batch_cases import cli, in_this_process
-from registration_cases import rows, statuses, subject, write_set
+from registration_cases import EXAMPLES, rows, statuses, subject, write_set
 
 from atlasfuse.core.volume import Volume
 from atlasfuse.io import bids
 from atlasfuse.io.atlas_sets import open_atlases
-from atlasfuse.io.volumes import write_volume
+from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.jobs.batch import executors
 from atlasfuse.jobs.batch.derivative import labels_path
 from atlasfuse.jobs.batch.results import list_results
@@ -123,6 +124,29 @@ def test_the_validator_accepts_the_derivative():
     report = json.loads(done.stdout)
     assert not [issue for issue in report["issues"]["issues"] if issue["severity"] == "error"]
     assert sorted(report["summary"]["subjects"]) == ["01", "02"]
+
+
+def test_the_documented_study():
+    write_set(Path("atlases"), "ab")
+    for name, seed in ("sub-01_ses-1", 5), ("sub-01_ses-2", 5), ("sub-02_ses-1", 6), ("sub-03_ses-1", 7):
+        scan(STUDY, name, seed)
+        if name != "sub-01_ses-2":
+            put(MANUAL, f"{name}_dseg", subject(seed, SHAPE)[1])
+    page = (EXAMPLES.parent / "studies.md").read_text("utf-8")
+    commands = page.split("```sh\n")[1].split("```")[0].replace("\\\n", "").splitlines()
+    assert len(commands) <= 4
+    for command in commands:
+        cli(*shlex.split(command)[1:], *["--method", "lwv"] * (" batch " in command))  # for speed
+    table = rows(Path("volumes.csv"))
+    assert [(row["participant"], row["session"]) for row in table][:2] == [
+        ("sub-01", "ses-1"),
+        ("sub-01", "ses-2"),
+    ]
+    labels = open_image(OUT / "sub-03/ses-1/anat/sub-03_ses-1_dseg.nii.gz").read()
+    assert float(table[3]["label_2"]) == pytest.approx(np.sum(labels.array == 2) * labels.grid.voxel_ml)
+    assert Path("reports/index.html").read_text("utf-8").count("<img") >= 4
+    assert "ICC" in Path("agreement.html").read_text("utf-8")
+    assert np.mean([float(row["dice"]) for row in rows(Path("agreement.csv"))]) > 0.5
 
 
 def test_other_data_sets_are_not_written_into():

@@ -118,7 +118,9 @@ def write_summary(outcomes: Sequence[Outcome], summary: Path) -> None:
     for each in outcomes:
         row = {"case": each.name, "status": each.status, "message": each.message}
         row["fits"] = each.provenance.get("fits", "")
-        rows += [row | own | {"reasons": " ".join(own.get("reasons", ()))} for own in each.structures or [{}]]
+        rows += [
+            row | own | {"reasons": "; ".join(own.get("reasons", ()))} for own in each.structures or [{}]
+        ]
 
     def badness(row: dict[str, Any]) -> tuple[Any, ...]:
         estimate = row.get("estimated_dice")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
@@ -15,11 +16,14 @@ from atlasfuse.jobs.batch.results import Outcome, list_results, write_summary
 from atlasfuse.jobs.batch.targets import Batch
 from atlasfuse.runtime.workers import Workers
 
+_REPEATS = 3  # of one warning, after which it is only counted
+
 
 def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, workers: Workers) -> None:
     """Run the cases that are not up to date, write the summary, and raise AtlasfuseError if any failed."""
     tasks = [case.task for case in cases if case.task and not case.done]
     log.info("%d of %d target(s) are up to date.", sum(case.done for case in cases), len(cases))
+    said = Counter[str]()
     try:
         _summarise(batch)  # so that no earlier summary outlives a kill
         with closing(executor.run(tasks)) as endings:
@@ -28,11 +32,16 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
                     task.fail(cause)
                 provenance = read_json(provenance_path(task.outputs.output))
                 for message in [f"failed: {e}"] if (e := task.error()) else provenance.get("warnings", ()):
-                    log.warning("%s: %s", task.name, message)
+                    said[message] += 1
+                    if said[message] <= _REPEATS:
+                        log.warning("%s: %s", task.name, message)
                 if workers.progress:
                     workers.progress("Targets", count, len(tasks))
     finally:
         outcomes = _summarise(batch)
+    for message, times in said.items():
+        if times > _REPEATS:
+            log.warning("%d more target(s): %s", times - _REPEATS, message)
     if batch.outputs.report:
         from atlasfuse.jobs.batch.cohort_page import write_batch_page
 
@@ -42,6 +51,8 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
         log.info("%d result(s) were edited and are kept, such as %s.", len(edited), edited[0])
     if others := [each for each in outcomes if not each.valid and each.name not in names]:
         log.warning("%d earlier target(s) have no valid result; see %s.", len(others), batch.summary)
+    if flagged := [each for each in outcomes if any(row["review"] for row in each.structures)]:
+        log.warning("%d result(s) have structures to review; %s says why.", len(flagged), batch.summary)
     errors = {each.name: each.message or each.status for each in outcomes if not each.valid}
     raise_failures(cases, errors, f" The others are complete; see {batch.summary}.")
     log.info("All are labelled. %s lists the structures, worst first.", batch.summary)

@@ -71,11 +71,11 @@ class _Feeder:
         self.first_ran_at = math.inf
         self.refusal = self.shown = ""
         self.retry_at = self.shown_at = 0.0
-        self.window = 1  # the most jobs to have in the queue
+        self.window = self.largest = 1  # the most jobs to have in the queue
 
     def run(self) -> Endings:
         self._join(self.scheduler.jobs())
-        self.window = self.scheduler.largest_array()
+        self.window = self.largest = self.scheduler.largest_array()
         try:
             while self.waiting or self.packs:
                 yield from self._feed()
@@ -110,21 +110,17 @@ class _Feeder:
 
     def _feed(self) -> Endings:
         queued, now = sum(pack.left_at is None for pack in self.packs.values()), time.monotonic()
-        probing = (
-            not self.durations and now < self.first_ran_at + _PROBE_SECONDS and len(self.waiting) > _SPREAD
-        )
-        # --jobs limits one array, so then only one may be queued.
-        if (
-            not self.waiting
-            or now < self.retry_at
-            or queued > (0 if self.at_once or probing else self.window // 2)
-        ):
+        unknown = not self.durations and now < self.first_ran_at + _PROBE_SECONDS
+        probing = unknown and len(self.waiting) > _SPREAD
+        most = 0 if self.at_once or probing else self.window // 2  # --jobs limits one array only
+        if not self.waiting or now < self.retry_at or queued > most:
             return
         packs = self._packed(min(self.window, _PROBES) if probing else self.window - queued)
         # An earlier run's job may have ended since the plan was made.
         for task in [task for pack in packs for task in pack if _settled(task)]:
             yield self._ending(self.waiting.pop(task.name))
         packs = [left for pack in packs if (left := [task for task in pack if task.name in self.waiting])]
+        self.window = min(self.largest, 2 * self.window)  # the user's other jobs may have made room
         while packs:
             try:
                 return self._submit(packs)
@@ -164,14 +160,10 @@ class _Feeder:
     def _refused(self, cause: str, queued: int) -> None:
         if not queued and not _PASSING.search(cause):
             raise AtlasfuseError(f"Slurm refused the jobs: {cause}")
-        if not queued:
-            self.window = self.scheduler.largest_array()  # the limit was met by other jobs
-            if cause != self.refusal:
-                log.warning("Slurm takes no job at present (%s). Waiting for it.", cause)
-        self.refusal, self.retry_at = (
-            cause,
-            time.monotonic() + min(60, 2 + (time.monotonic() - self.started) / 10),
-        )
+        if not queued and cause != self.refusal:
+            log.warning("Slurm takes no job at present (%s). Waiting for it.", cause)
+        now = time.monotonic()
+        self.refusal, self.retry_at = cause, now + min(60, 2 + (now - self.started) / 10)
 
     def _follow(self, jobs: dict[Place, Job]) -> Endings:
         now = time.monotonic()

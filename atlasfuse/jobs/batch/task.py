@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.structures import Structure
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, MisfitError
 from atlasfuse.io.outputs import file_digest, provenance_path, read_json
 from atlasfuse.io.ownership import state_of
 from atlasfuse.jobs.batch.records import STATE, Record, refresh
@@ -59,6 +60,8 @@ class Task:
         arguments = self.paths, self.recipe, self.outputs, Workers(threads), self.alignment
         try:
             fuse_files(*arguments, {"fingerprint": self.fingerprint}, models)
+        except MisfitError as error:
+            self.fail(str(error), keep=self.outputs.report)  # it shows the misfit
         except (AtlasfuseError, OSError) as error:
             self.fail(str(error))
         except MemoryError:
@@ -73,8 +76,9 @@ class Task:
             }
             self.record.update(pending=False, files=files, seconds=round(time.monotonic() - started, 2))
 
-    def fail(self, error: str) -> None:
-        self.record.set_aside(self.outputs.output, self.outputs.extras(), self.paths.scan)
+    def fail(self, error: str, keep: Path | None = None) -> None:
+        extras = [path for path in self.outputs.extras() if path != keep]
+        self.record.set_aside(self.outputs.output, extras, self.paths.scan)
         self.record.update(pending=False, error=error)
 
     def waiting(self) -> bool:
