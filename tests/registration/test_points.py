@@ -1,4 +1,5 @@
 import numpy as np
+from scipy import ndimage
 
 from atlasfuse.core.volume import Grid
 from atlasfuse.register.points import moved_points
@@ -13,3 +14,14 @@ def test_points_go_back_through_a_turn_and_a_stretch():
     assert np.allclose(
         moved_points(points, Transform(matrix), target, atlas), (target.affine @ indices)[:3].T, atol=0.01
     )
+
+
+def test_points_go_back_through_a_deformation():
+    shifts = ndimage.gaussian_filter(
+        np.random.default_rng(0).normal(0, 150, (3, 30, 30, 30)), (0, 5, 5, 5), mode="wrap"
+    )
+    grid, points = Grid((30, 30, 30), np.eye(4)), np.random.default_rng(1).uniform(5, 25, (8, 3))
+    landed = points + np.array([ndimage.map_coordinates(each, points.T, order=1) for each in shifts]).T
+    assert np.abs(landed - points).max() > 2
+    found = moved_points(landed, Transform(np.eye(4), shifts.astype(np.float32)), grid, grid)
+    assert np.allclose(found, points, atol=0.1)
