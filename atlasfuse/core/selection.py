@@ -93,7 +93,7 @@ class Selection:
     def apply(self, segmentations: Sequence[Segmentation]) -> tuple[list[Segmentation], dict[str, str]]:
         """Check the choice and make it, after `naming.unify`. Also says what is left out and why."""
         described = {label: own for each in segmentations for label, own in each.structures.items()}
-        if self == Selection() and not self.left_out(described):
+        if not (self.structures or self.skip or self.left_out(described)):
             return list(segmentations), {}
         labels = {
             v for each in segmentations for v in (each.structures if each.named else present_labels(each))

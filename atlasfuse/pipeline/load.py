@@ -88,7 +88,7 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
 
 
 def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
-    """The planes that have one value all through the scan. None if no atlas has a structure in any."""
+    """The planes that have one value all through the scan. None unless most atlases label some of one."""
     whole, blank = target.on(target.grid.canonical()), np.zeros((3, max(case.shape)), bool)
     labelled = np.zeros(3, bool)
     for axis, side in enumerate(case.grid.box_in(whole.grid)):
@@ -97,7 +97,7 @@ def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
             for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
                 codes = case.codes.take(i, axis + 1)
                 blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
-                labelled[axis] |= blank[axis, i] and np.any((codes != 0) & (codes != ABSTAIN))
+                labelled[axis] |= blank[axis, i] and ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
         if blank[axis, : len(planes)].all():  # a drawing, not a scan
             blank[axis] = labelled[axis] = False
     return blank if labelled.any() else None

@@ -133,9 +133,7 @@ class Judge:
                 break
         if self.overlap[code] < _SHAPE and self.overlap[code] < _SHAPE * self._usual_overlap[code]:
             yield "its shape is unlike the atlases'"
-        if (count := _count(self.pieces, code)) > 1 and count > (
-            usual := _count(Pieces.of(self._majority), code)
-        ):
+        if (count := _count(self.pieces, code)) > 1 and count > (usual := _count(self._usual_pieces, code)):
             yield f"it is in {count} pieces, where the atlases' majority has {usual}"
 
     @cached_property
@@ -143,7 +141,13 @@ class Judge:
         return vote(self.case, weighting="equal").code_map()
 
     @cached_property
+    def _usual_pieces(self) -> Pieces:
+        return Pieces.of(self._majority)
+
+    @cached_property
     def _usual_overlap(self) -> Array:
+        if np.array_equal(self._majority, self.code_map):
+            return self.overlap
         return median_where(Agreement.of(self.case, self._majority).dice, self.witnesses)
 
     @cached_property

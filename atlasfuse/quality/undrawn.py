@@ -8,6 +8,8 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.core.volume import Array
 from atlasfuse.quality.likeness import Samples, departure
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import bool_2d, u16_2d
 
 _RARE = 0.25  # share of the atlases
 _IN_ONE_PLACE = 0.4  # of a structure's usual size, that most atlases with it must have in common
@@ -21,12 +23,10 @@ def never_drawn(case: Case) -> dict[int, list[int]]:
     The atlases that have it agree on its place. There, such an atlas has background, and looks as they do.
     A rare structure is more likely a lesion, unless the same few atlases have others that the rest lack.
     """
-    glance = case.region.votes[:: 1 + len(case.region.votes) // 20_000]
-    seen = np.array(
-        [np.bincount(votes, minlength=case.values.size)[: case.values.size] for votes in glance.T]
-    )
+    seen = np.zeros((len(case.names), case.values.size), bool)
+    _mark(case.region.votes, seen)
     found = {}
-    for code in (1 + np.flatnonzero((seen[:, 1:] == 0).any(0))).tolist():
+    for code in (1 + np.flatnonzero(seen[:, 1:].any(0) & ~seen[:, 1:].all(0))).tolist():
         having, lacking = _having_and_lacking(case, code)
         if lacking.any():
             found[int(case.values[code])] = tuple(having.tolist()), np.flatnonzero(lacking).tolist()
@@ -52,3 +52,11 @@ def _having_and_lacking(case: Case, code: int) -> tuple[Array, Array]:
         inside = Samples.at(case, region.voxels[rows[:: 1 + rows.size // 2000]]).atlases
         lacking &= np.abs(departure(inside, inside[having])) < _UNLIKE
     return having, lacking
+
+
+@kernel
+def _mark(votes: u16_2d, seen: bool_2d) -> None:
+    for v in range(votes.shape[0]):
+        for atlas in range(votes.shape[1]):
+            if votes[v, atlas] != ABSTAIN:
+                seen[atlas, votes[v, atlas]] = True
