@@ -242,4 +242,4 @@ def _share_old_record(path: Path, scan: Path | None) -> None:
     if (record := read_json(shared)) and "output" not in record:
         for other in namesakes(path):
             if other.is_file() and provenance_path(other) == shared and _has_volumes_of(record, other, scan):
-                write_text(other.with_name(f"{other.name}.atlasfuse.json"), shared.read_text("utf-8"))
+                shutil.copy2(shared, other.with_name(f"{other.name}.atlasfuse.json"))
