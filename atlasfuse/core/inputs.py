@@ -33,7 +33,7 @@ class Inputs:
     roi: Source[Volume] | Literal["bone"] | None = None  # where unregistered atlases are shifted to
     probabilities: Sequence[Probabilities] = ()  # scores from elsewhere, in place of atlases
     selection: Selection = field(default_factory=Selection)
-    own_points: bool = False  # are the atlas's points of interest the patient's own, and so wanted?
+    same_subject: bool = False  # is the atlas this patient's earlier scan, whose points are wanted too?
 
     @cached_property
     def reference(self) -> Source[Volume] | Source[Segmentation]:

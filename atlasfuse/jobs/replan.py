@@ -47,7 +47,7 @@ class Replan:
         atlas = replace(atlas, labels=replace(atlas.labels, read=partial(replace, earlier)))
         # One atlas leaves nothing to learn or to weigh.
         recipe = replace(recipe, method="mv") if recipe.method == DEFAULT_METHOD else recipe
-        return cls(replace(inputs, atlases=[atlas], selection=EVERYTHING, own_points=True), recipe, earlier)
+        return cls(replace(inputs, atlases=[atlas], selection=EVERYTHING, same_subject=True), recipe, earlier)
 
     def report(self, result: Segmentation, output: Path) -> dict[str, Any]:
         """Show each structure's change of volume, and return it for the provenance file."""

@@ -21,7 +21,7 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
     read = workers.map(lambda atlas: _trimmed(atlas.labels.read()), inputs.atlases, "Reading labels")
     if not any(map(_labelled, read)):
         raise AtlasfuseError(f"{inputs.atlases[0].labels.name} and all other atlases have no labelled voxel.")
-    read = read if inputs.own_points else [replace(each, landmarks=()) for each in read]
+    read = read if inputs.same_subject else [replace(each, landmarks=()) for each in read]
     chosen, left_out = inputs.selection.apply(unify(read, inputs.table, inputs.aliases))
     if not inputs.selection.structures and (lone := _in_one_atlas(chosen)):
         names = ", ".join(lone.values())

@@ -44,6 +44,7 @@ class Prepared:
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the provenance file
     landmarks: tuple[Landmark, ...] = field(default=(), kw_only=True)
     native: Mapping[int, Native] = field(default_factory=dict)
+    same_subject: bool = False
 
 
 def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:

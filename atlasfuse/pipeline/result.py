@@ -70,6 +70,7 @@ class Result:
                 scores.details["atlases_used"] * bool(self.recipe.method),
                 fit,
                 self.prepared.native,
+                self.prepared.same_subject,
             )
             for (case, scores), fit in zip_longest(self.groups(), self.fits)
         ]

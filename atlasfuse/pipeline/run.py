@@ -85,7 +85,9 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
     prepared = prepare(inputs, recipe, job.workers)
     if prepared.overlap and job.on_overlap:
         job.on_overlap(prepared.overlap, prepared.structures)
-    return replace(prepared, notes={**prepared.notes, **notes}, native=native)
+    return replace(
+        prepared, notes={**prepared.notes, **notes}, native=native, same_subject=inputs.same_subject
+    )
 
 
 def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any], dict[int, Native]]:

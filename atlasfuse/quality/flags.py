@@ -36,6 +36,7 @@ class Judge:
     used: Sequence[str]  # the atlases that made it; none if the scores came from elsewhere
     fit: Fit | None  # if there is a target
     native: Mapping[int, Native]  # by label, if the atlases were seen before their registration
+    same_subject: bool = False  # is the atlas this patient's own earlier scan?
 
     @cached_property
     def pieces(self) -> Pieces:
@@ -110,8 +111,8 @@ class Judge:
             yield from self._form(code, native)
         if self.estimates[code] < REVIEW_BELOW:
             yield f"its estimated Dice is only {self.estimates[code]:.2f}"
-        elif self.used and voters < 2 and not self.appearance:
-            yield "it rests on one atlas, with no image to check it by"
+        elif self.used and voters < 2 and not self.same_subject:
+            yield "it rests on one atlas, with no other to check it by"
 
     def _looks(self, seen: Appearance, code: int) -> Iterator[str]:
         match, usual = seen.match[code], self.expected_match[code]
