@@ -7,6 +7,9 @@ from atlasfuse.cli.common import PATH, combined, command
 from atlasfuse.cli.options import atlas_options, force_option, take, target_option
 from atlasfuse.runtime.workers import Workers
 
+mirror_option = click.option(
+    "--mirror", is_flag=True, help="Also use each atlas mirrored, with left and right structures exchanged."
+)
 registration_options = combined(
     click.option(
         "--work", type=PATH, metavar="DIR", help="Keeps the registrations, for later runs to reuse."
@@ -15,13 +18,9 @@ registration_options = combined(
         "--resolution",
         type=click.FloatRange(0, 1000, min_open=True, max_open=True),
         metavar="MM",
-        help="Voxel edge of the deformable step.  [default: the target's, within 6 million voxels]",
+        help="Voxel edge of the deformable step.  [default: the target's, within 170 across the structures]",
     ),
-    click.option(
-        "--mirror",
-        is_flag=True,
-        help="Also use each atlas mirrored, with left and right structures exchanged.",
-    ),
+    mirror_option,
     click.option(
         "--target-mask", type=PATH, metavar="MASK", help="Register on this part of the target only."
     ),

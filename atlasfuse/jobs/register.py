@@ -1,5 +1,6 @@
 """`register` from file names to files: an atlas set on the target's grid, with its transforms."""
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from atlasfuse import __version__
 from atlasfuse.core.volume import Array, Grid, Source, Volume
 from atlasfuse.errors import AtlasfuseError, collected_warnings
+from atlasfuse.io.formats import nifti
 from atlasfuse.io.formats.streams import compressed
 from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path, write_chunks, write_text
 from atlasfuse.io.ownership import check_replaceable, owned
@@ -28,6 +30,7 @@ from atlasfuse.register.transform import per_axis
 from atlasfuse.runtime.workers import Workers
 
 _TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_VECTOR_FIELDS = (40, 5), (50, 3), (68, 1007)  # in a NIfTI header: 5 axes, 3 along the last, and the intent
 
 
 def register_files(
@@ -100,12 +103,9 @@ def _write_affine(path: Path, matrix: Array) -> None:
 
 def _write_warp(path: Path, shifts: Array, grid: Grid) -> None:
     """As ANTs writes a displacement field: a 5D NIfTI of LPS vectors."""
-    import nibabel
-
-    vectors = (shifts * per_axis(np.diag(_TO_LPS)[:3])).T[:, :, :, None]
-    image = nibabel.Nifti1Image(vectors, None)
-    image.set_sform(grid.affine[:, [2, 1, 0, 3]], 1)
-    image.set_qform(grid.affine[:, [2, 1, 0, 3]], 1)
-    image.header.set_intent("vector")
-    image.header.set_xyzt_units("mm")
-    write_chunks(path, compressed([image.to_bytes()], "gzip"))
+    vectors = shifts * per_axis(np.diag(_TO_LPS)[:3])
+    first = Volume(vectors[0].T, Grid(grid.shape[::-1], grid.affine[:, [2, 1, 0, 3]]))
+    header = bytearray(next(iter(nifti.encode(first))))  # nibabel's import takes as long as a registration
+    for offset, value in _VECTOR_FIELDS:
+        struct.pack_into("<h", header, offset, value)
+    write_chunks(path, compressed([bytes(header), vectors.astype("<f4", copy=False).tobytes()], "gzip"))

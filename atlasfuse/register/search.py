@@ -76,6 +76,10 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
         np.ix_(*map(np.arange, (0, 0, 0), visited, (1, 1, LANES))), scene.shape[1:]
     ).ravel()
     slopes = len(scene) - 3 * len(target.channels)  # the first of them
+    channels, scores = (
+        np.arange(len(scene)) * scene[0].size,
+        np.empty((len(scene), rows.size, LANES), np.float32),
+    )
     found = []
     for to_atlas, box in zip(placed, boxes, strict=True):
         box = tuple(
@@ -88,22 +92,13 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
         running = np.cumsum(importance * np.square(template).sum(0), dtype=float)
         voxels = np.searchsorted(running, (np.arange(SAMPLES) + 0.5) / SAMPLES * running[-1])
         places = np.unravel_index(voxels, window.shape) + (start_of(box) + radii)[:, None]
-        taps = np.arange(len(scene))[:, None] * scene[0].size + np.ravel_multi_index(
-            tuple(places), scene.shape[1:]
-        )
-        weights = template[:, voxels] / (np.square(template[:, voxels]).sum() + np.float32(1e-9))
-        scores = np.empty((2, 1, rows.size, LANES), np.float32)
-        for part, out in zip((slice(slopes), slice(slopes, None)), scores, strict=True):
-            correlate(
-                scene.ravel(),
-                np.zeros(1, np.int64),
-                taps[part].ravel(),
-                weights[part].reshape(1, -1),
-                rows,
-                out,
-            )
+        taps = np.ravel_multi_index(tuple(places), scene.shape[1:])
+        weights = template.take(voxels, 1)
+        weights /= np.square(weights).sum() + np.float32(1e-9)
+        correlate(scene.ravel(), channels, taps, weights, rows, scores)  # one by one, they fit in the cache
         # Slopes tell most if all agree, or all are inverted.
-        merit = (scores[0] + np.abs(scores[1])).reshape(*visited[:2], -1)[..., : visited[2]]
+        merit = scores[:slopes].sum(0) + np.abs(scores[slopes:].sum(0))
+        merit = merit.reshape(*visited[:2], -1)[..., : visited[2]]
         shift = np.array(np.unravel_index(merit.argmax(), merit.shape)) - beyond
         found.append((float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)))
     return found
