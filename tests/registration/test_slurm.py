@@ -149,6 +149,14 @@ def test_a_cohort_past_the_limits_goes_in_packed_portions(cluster, tmp_path, atl
     assert len(list(tmp_path.glob("out/slurm/*/*.log"))) < 10
 
 
+def test_the_targets_of_a_packed_job_that_dies_are_submitted_again(cluster, tmp_path, atlasfuse):
+    second_dies = f"""for script; do :; done; echo >> {tmp_path}/calls
+        [ $(wc -l < {tmp_path}/calls) = 2 ] && sed -i 's/^exec/kill -9 $$; &/' "$script" """
+    words = quick(tmp_path, 12, "--jobs", 2)
+    done = atlasfuse(*words, env=wrapped(cluster, tmp_path, sbatch=second_dies), timeout=240)
+    assert done.stderr.count("Submitted") >= 3 and runs(tmp_path) == sorted(f"t{n}" for n in range(12))
+
+
 def test_a_rerun_joins_queued_jobs_through_an_outage_and_shows_why_they_wait(cluster, tmp_path):
     words = quick(tmp_path, 2, "--partition", "shut")
     with start(words, cluster) as process:

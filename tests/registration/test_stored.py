@@ -93,7 +93,7 @@ def test_a_batch_is_listed_as_it_was_and_goes_on():
     assert statuses(Path("batch")) == {"cut": "done", "p": "done"}
 
 
-def test_the_documented_scripts_run_and_run_again():
+def test_the_documented_scripts_run_over_their_old_results():
     def run(*words):
         subprocess.run(words, env=os.environ | ON_PATH | {"SLURM_ARRAY_TASK_ID": "1"}, check=True)
 
@@ -111,14 +111,6 @@ def test_the_documented_scripts_run_and_run_again():
     Path("registered").rename("p")
     Path("registered").mkdir()
     Path("p").rename("registered/p")
-    for _ in range(2):
-        run(
-            "make",
-            "-B",
-            "-f",
-            "examples/Makefile",
-            "TARGETS=inputs/targets",
-            "ATLASES=inputs/atlases",
-            "METHODS=mv",
-        )
+    options = "TARGETS=inputs/targets", "ATLASES=inputs/atlases", "METHODS=mv"
+    run("make", "--always-make", "-f", "examples/Makefile", *options)
     assert np.mean([float(row["dice"]) for row in rows(Path("comparison.csv"))]) > 0.5

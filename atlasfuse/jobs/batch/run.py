@@ -46,16 +46,23 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
         from atlasfuse.jobs.batch.cohort_page import write_batch_page
 
         log.info("%s shows the cohort.", write_batch_page(batch.outputs.report, outcomes, workers))
-    names = {case.name for case in cases}
+    _remark(batch, outcomes, {case.name for case in cases})
+    errors = {each.name: each.message or each.status for each in outcomes if not each.valid}
+    raise_failures(cases, errors, f" The others are complete; see {batch.summary}.")
+    log.info("All are labelled. %s lists the structures, worst first.", batch.summary)
+
+
+def _remark(batch: Batch, outcomes: Sequence[Outcome], names: set[str]) -> None:
+    """`names` are the targets of this run."""
     if edited := [each.name for each in outcomes if each.status == "edited" and each.name in names]:
         log.info("%d result(s) were edited and are kept, such as %s.", len(edited), edited[0])
     if others := [each for each in outcomes if not each.valid and each.name not in names]:
         log.warning("%d earlier target(s) have no valid result; see %s.", len(others), batch.summary)
+    left_out = {name for each in outcomes for name in each.provenance.get("structures_left_out", ())}
+    if left_out:
+        log.info("Structures that were left out: %s.", ", ".join(sorted(left_out)))
     if flagged := [each for each in outcomes if any(row["review"] for row in each.structures)]:
         log.warning("%d result(s) have structures to review; %s says why.", len(flagged), batch.summary)
-    errors = {each.name: each.message or each.status for each in outcomes if not each.valid}
-    raise_failures(cases, errors, f" The others are complete; see {batch.summary}.")
-    log.info("All are labelled. %s lists the structures, worst first.", batch.summary)
 
 
 def _summarise(batch: Batch) -> list[Outcome]:
