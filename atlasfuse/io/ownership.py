@@ -51,7 +51,7 @@ def state_of(path: Path, scan: Path | None = None) -> State:
     if file_digest(path) in (written.get("sha256"), *receipt):
         return "ours"
     if record and not written:
-        return "ours" if _has_volumes_of(record, path, scan) else "edited"
+        return "ours" if not _packed_by_another(path) and _has_volumes_of(record, path, scan) else "edited"
     if written.get("ending") != ending(path):
         return "edited" if receipt else "foreign"
     return "lost" if path.stat().st_size < written.get("bytes", 0) and _unreadable(path) else "edited"
@@ -177,7 +177,8 @@ def _folder_state(folder: Path) -> tuple[State, Path]:
             if "sha256" in contents:
                 changed = file_digest(file) != contents["sha256"].get(name)
             else:  # release 0.1.0 kept no digests, and wrote the list last
-                changed = _age(file, folder / CONTENTS) > _COPY_SECONDS and holds_labels(file)
+                later = _age(file, folder / CONTENTS) > _COPY_SECONDS
+                changed = (later or _packed_by_another(file)) and holds_labels(file)
             if changed:
                 return "edited", file
     return "ours" if whole else "lost", folder
@@ -185,6 +186,12 @@ def _folder_state(folder: Path) -> tuple[State, Path]:
 
 def _age(file: Path, other: Path) -> float:
     return os.path.getmtime(file) - os.path.getmtime(other)
+
+
+def _packed_by_another(file: Path) -> bool:
+    """Release 0.1.0 began every .nii.gz alike, and nibabel and ITK begin theirs otherwise."""
+    with file.open("rb") as stream:
+        return extension(file) == ".nii.gz" and stream.read(10) != b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 
 
 def _unreadable(path: Path) -> bool:

@@ -119,6 +119,18 @@ def test_the_summary_covers_the_folder():
     assert {row["case"] for row in rows(OUT / "summary.csv") if row["volume_ml"]} == {"p", "s"}
 
 
+def test_a_row_that_is_taken_from_the_list_is_a_removed_target():
+    def listing(*names):
+        Path("list.csv").write_text("".join(["image\n", *(f"targets/images/{n}.nii.gz\n" for n in names)]))
+        batch("--targets", "list.csv")
+        return list(statuses(OUT).items())
+
+    listing("p")
+    assert sorted(listing("q")) == sorted(listing("p", "q")) == [("p", "done"), ("q", "done")]
+    assert listing("p") == listing("p") == [("q", "removed"), ("p", "done")]
+    assert dict(listing("p", "q"))["q"] == "done"
+
+
 def test_a_value_means_one_structure_in_all_patients():
     labels = open_image(Path("atlases/labels/a.nii.gz")).read()
 

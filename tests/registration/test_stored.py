@@ -64,6 +64,12 @@ def test_a_result_is_not_replaced_once_edited():
     )
 
 
+def test_labels_that_were_moved_keep_their_volumes_but_are_edited():
+    image = nibabel.load("fused.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(np.roll(voxels("fused.nii.gz"), 1, 0), image.affine), "fused.nii.gz")
+    assert state_of(Path("fused.nii.gz")) == "edited"
+
+
 def test_probabilities_are_refined():
     cli("refine", "--target", TARGET, "--probabilities", "probabilities", "-o", "refined.nii.gz")
     assert dice(voxels("refined.nii.gz"), voxels("fused.nii.gz")) > 0.7

@@ -93,7 +93,7 @@ class _Worker:
     def _wait(self) -> str:
         assert self.process.stdout
         if self.process.stdout.read(1):
-            return "another run changed its outputs meanwhile. Run one batch at a time in a folder."
+            return "another run changed its outputs meanwhile. Give a target to one batch at a time."
         if (status := self.process.wait()) == -9:  # SIGKILL, which Windows has no name for
             return "its process was killed. If memory ran out, allow more or use fewer --jobs."
         self.messages.seek(0)

@@ -151,11 +151,16 @@ def _note(batch: Batch, cases: Sequence[BatchCase], digests: Digests) -> None:
     """Bring the records up to date, those of targets that this run does not have too."""
     for case in cases:
         record = Record(batch.folder, case.name)
-        fields: dict[str, Any] = {"lapsed": None, "output": record.relative(case.outputs.output)}
+        fields: dict[str, Any] = {
+            "lapsed": None,
+            "dropped": False,
+            "output": record.relative(case.outputs.output),
+        }
         fields["target"] = [record.relative(path) for path in case.paths.target]
         if case.task:
             scan = digests.of_files(file for files in case.files[: len(case.paths.target)] for file in files)
             fields |= {"fingerprint": case.task.fingerprint, "scan": scan, "error": None}
+            fields["stamps"] = _stamps(case.paths.target)
             fields["pending"] = not case.done
         else:
             fields |= {"pending": False, "error": case.error}
@@ -165,11 +170,37 @@ def _note(batch: Batch, cases: Sequence[BatchCase], digests: Digests) -> None:
             record.update(**fields)
     names = {case.name for case in cases}
     outputs = {Record(batch.folder, case.name).relative(case.outputs.output) for case in cases if case.task}
+    dropped = _dropped(batch, names)
     for record in records(batch.folder):
+        if record.name in dropped:
+            record.update(dropped=True)
         if record.name not in names and record.read().get("output") in outputs:
             record.path.unlink()
         elif record.name not in names:
             record.update(lapsed=_lapse(record, digests))
+
+
+def _dropped(batch: Batch, names: set[str]) -> set[str]:
+    """The rows that a CSV of targets has lost. One that has none of its old rows is another list."""
+    if not batch.targets.is_file():
+        return set()
+    file, key = batch.folder / STATE / "lists.json", os.path.relpath(batch.targets, batch.folder)
+    lists = read_state(file).get("lists", {})
+    before = set(lists.get(key, ()))
+    if before != names:
+        write_state(file, {"lists": lists | {key: sorted(names)}})
+    return before - names if before & names else set()
+
+
+def _stamps(target: Sequence[Path]) -> int:
+    """So that a run of one participant need not read the scans of all the others."""
+    files = [file for path in target for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    return hash(
+        tuple(
+            (status.st_size, status.st_ctime_ns, status.st_ino)
+            for status in map(os.stat, filter(os.path.exists, files))
+        )
+    )
 
 
 def _lapse(record: Record, digests: Digests) -> str | None:
@@ -179,9 +210,11 @@ def _lapse(record: Record, digests: Digests) -> str | None:
     if not target:  # release 0.1.0 has it in the provenance only, as it was typed
         provenance = read_json(record.folder / f"{record.name}.atlasfuse.json")
         target = [*map(Path, provenance.get("inputs", {}).get("target", ()))]
-    if not all(path.exists() for path in target):
+    if state.get("dropped") or not all(path.exists() for path in target):
         return "removed"
     with suppress(AtlasfuseError, OSError):
+        if state.get("stamps") == _stamps(target):
+            return None
         scan = digests.of_files(file for path in target for file in image_files(path))
         if state.get("scan", scan) == scan:
             return None

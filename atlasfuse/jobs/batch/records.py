@@ -22,8 +22,9 @@ STATE = ".atlasfuse-batch"
 class Record:
     """It is marked as pending before the work, and as done or failed after it.
 
-    Its fields: `fingerprint`, `pending`, `error`; `output` and `target`, relative to the folder; `scan`, a
-    digest of the target; `files`, the digests of what was written; `seconds`; and `lapsed`, see `results`.
+    Its fields: `fingerprint`, `pending`, `error`; `output` and `target`, relative to the folder; `scan`
+    and `stamps`, by which a change of the target shows; `files`, the digests of what was written; `seconds`;
+    `dropped` from its list; and `lapsed`, which is "removed" or "outdated".
     """
 
     folder: Path

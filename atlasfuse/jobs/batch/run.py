@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.outputs import provenance_path, read_json
@@ -12,6 +12,7 @@ from atlasfuse.io.tables import format_table
 from atlasfuse.jobs.batch.derivative import describe_derivative
 from atlasfuse.jobs.batch.executors import Executor
 from atlasfuse.jobs.batch.plan import BatchCase
+from atlasfuse.jobs.batch.records import STATE
 from atlasfuse.jobs.batch.results import Outcome, list_results, write_summary
 from atlasfuse.jobs.batch.targets import Batch
 from atlasfuse.runtime.workers import Workers
@@ -66,10 +67,16 @@ def _remark(batch: Batch, outcomes: Sequence[Outcome], names: set[str]) -> None:
 
 
 def _summarise(batch: Batch) -> list[Outcome]:
-    outcomes = list_results(batch.folder)
-    if batch.format == "bids":
-        describe_derivative(batch.folder, outcomes, batch.outputs.extras())
-    write_summary(outcomes, batch.summary)
+    """In turn with other runs, for each task of a user's array may run `batch` on one participant."""
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # no locks on this file system, or out of patience
+            stack.enter_context(FileLock(batch.folder / STATE / "summary.lock", timeout=60))
+        outcomes = list_results(batch.folder)
+        if batch.format == "bids":
+            describe_derivative(batch.folder, outcomes, batch.outputs.extras())
+        write_summary(outcomes, batch.summary)
     return outcomes
 
 
