@@ -6,6 +6,7 @@ import click
 from atlasfuse.cli.common import PATH, command
 from atlasfuse.cli.evaluate import scoring_options
 from atlasfuse.cli.options import force_option, setting_options, take
+from atlasfuse.cli.register import mirror_option
 from atlasfuse.runtime.workers import Workers
 
 
@@ -31,6 +32,7 @@ from atlasfuse.runtime.workers import Workers
     default=None,
     help="Register the atlases to each left-out scan.  [default: if the images are not on one grid]",
 )
+@mirror_option
 @force_option
 @scoring_options
 @setting_options
@@ -40,6 +42,7 @@ def crossval(
     more: tuple[str, ...],
     output: Path,
     register: bool | None,
+    mirror: bool,
     force: bool,
     workers: Workers,
     **options: Any,
@@ -57,7 +60,7 @@ def crossval(
     scoring = take(Scoring, options)
     settings = {name: value for name, value in options.items() if value is not None}
     cohort, winner = cross_validate(
-        atlases, [*methods, *more], settings, register, scoring, output, workers, force
+        atlases, [*methods, *more], settings, register, scoring, output, workers, force, mirror
     )
     click.echo(f"{summary_text(cohort)}\n\nBest by mean Dice: {cohort.ranking[0]}\n{winner}")
     check_complete(cohort)

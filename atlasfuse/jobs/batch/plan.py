@@ -31,6 +31,7 @@ class BatchCase:
     name: str
     paths: Request
     outputs: OutputPaths
+    alignment: Alignment | None
     files: list[list[Path]] = field(default_factory=list)  # of each channel, then of each mask
     atlases: str = ""  # their digest
     task: Task | None = None
@@ -49,10 +50,11 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     common = shared.open()
     listing = list_batch(batch, common)
     listed, registered = listing.requests, listing.registered
-    with_masks = mask_finder(batch.paths, listed)
+    own_mask = mask_finder(batch, listed)
     if registered and batch.alignment != Alignment():
         raise UsageError(
-            "--work and --resolution are for registration, and these atlases are not registered again."
+            "--work, --resolution, --mirror and --target-mask are for registration, and these atlases "
+            "are not registered again."
         )
     work = batch.alignment.work or batch.folder / "work"
     alignment = None if registered else replace(batch.alignment, work=work)
@@ -69,13 +71,18 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     common_digest = digest_of(common.atlases) if common.atlases else None
 
     def examine(name: str) -> BatchCase:
-        case = BatchCase(name, listed[name], batch.outputs_of(name))
+        case = BatchCase(name, listed[name], batch.outputs_of(name), alignment)
         read.extend(case.paths.target)
         with _failing(case):
             if name in listing.problems:
                 raise AtlasfuseError(listing.problems[name])
-            case.paths = paths = with_masks(case.paths, name)
-            masks = [paths.mask, *(path for _, path in paths.exclude)]
+            mask = case.paths.mask and own_mask(case.paths.mask, name)
+            exclude = [(label, own_mask(zone, name)) for label, zone in case.paths.exclude]
+            case.paths = paths = replace(case.paths, mask=mask, exclude=exclude)
+            masks = [mask, *(path for _, path in exclude)]
+            if alignment and isinstance(alignment.target_mask, Path):
+                masks.append(own_part := own_mask(alignment.target_mask, name))
+                case.alignment = replace(alignment, target_mask=own_part)
             case.files = [image_files(path) for path in (*paths.target, *masks)]
             own = Inputs([], []) if common_digest else Request(atlases=paths.atlases).open()
             read.extend([*(file for files in case.files for file in files), *Request().files(own)])
@@ -93,12 +100,14 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
             with _failing(case):
                 values = numbering.values(case.atlases)
                 asked = _options(case), values, listing.channels
-                fingerprint = digests.key(batch.recipe, alignment, case.atlases, case.files, asked)
+                fingerprint = digests.key(batch.recipe, case.alignment, case.atlases, case.files, asked)
                 paths, record = (
                     TaskRequest(**vars(case.paths), values=values, channels=listing.channels),
                     Record(batch.folder, case.name),
                 )
-                _assign(case, Task(paths, batch.recipe, case.outputs, alignment, fingerprint, record), taken)
+                _assign(
+                    case, Task(paths, batch.recipe, case.outputs, case.alignment, fingerprint, record), taken
+                )
     wanted = [file for case in cases if not case.done for file in case.outputs.files()]
     check_outputs([batch.summary, *wanted], read)
     check_outside(wanted, sets)

@@ -42,6 +42,11 @@ class Batch:
         return self.outputs.output
 
     @property
+    def masks(self) -> list[Path]:
+        given = self.paths.mask, *(zone for _, zone in self.paths.exclude), self.alignment.target_mask
+        return [path for path in given if isinstance(path, Path)]
+
+    @property
     def summary(self) -> Path:
         return self.folder / "summary.csv"
 
@@ -94,26 +99,22 @@ def list_batch(batch: Batch, common: Inputs) -> Listing:
     return Listing({f.name: replace(batch.paths, target=own, atlases=f) for f, own in scans.items()}, True)
 
 
-def mask_finder(paths: Request, names: Iterable[str]) -> Callable[[Request, str], Request]:
-    """What gives a target its own masks, where an option names a folder of them."""
+def mask_finder(batch: Batch, names: Iterable[str]) -> Callable[[Path, str], Path]:
+    """What gives a target its own mask, where an option names a folder of them."""
     listed = {}
-    for folder in filter(Path.is_dir, filter(None, (paths.mask, *(zone for _, zone in paths.exclude)))):
+    for folder in filter(Path.is_dir, batch.masks):
         if bids.is_dataset(folder):
             scans = {name: bids.File(Path(name)) for name in names}
             listed[folder] = paired(scans, Labels(folder).files, [])
         else:
             listed[folder] = list_cases(folder)
 
-    def with_masks(request: Request, name: str) -> Request:
-        def own(mask: Path) -> Path:
-            if mask in listed and name not in listed[mask]:
-                raise AtlasfuseError(f"{mask} has no mask named {name}. Add one for each target.")
-            return listed[mask][name] if mask in listed else mask
+    def own(mask: Path, name: str) -> Path:
+        if mask in listed and name not in listed[mask]:
+            raise AtlasfuseError(f"{mask} has no mask named {name}. Add one for each target.")
+        return listed[mask][name] if mask in listed else mask
 
-        exclude = [(label, own(zone)) for label, zone in request.exclude]
-        return replace(request, mask=request.mask and own(request.mask), exclude=exclude)
-
-    return with_masks
+    return own
 
 
 def image_files(path: Path | None) -> list[Path]:
@@ -126,8 +127,7 @@ def image_files(path: Path | None) -> list[Path]:
 def check_apart(batch: Batch) -> None:
     """Labels among the scans or the atlases would replace them, or be taken for them by the next run."""
     sets = {path.resolve() for path in (batch.targets, batch.paths.atlases) if path}
-    masks = [batch.paths.mask, *(zone for _, zone in batch.paths.exclude)]
-    read_whole = {path.resolve() for path in masks if path}
+    read_whole = {path.resolve() for path in batch.masks}
     if batch.format == "bids":
         check_derivative(batch.folder)
     if bids.is_dataset(batch.targets):

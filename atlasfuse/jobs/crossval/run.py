@@ -38,6 +38,7 @@ def cross_validate(
     output: Path,
     workers: Workers,
     force: bool = False,
+    mirror: bool = False,
 ) -> tuple[Cohort, str]:
     """Returns the measurements and the command line of the best method."""
     found = open_folds(atlases)
@@ -46,11 +47,19 @@ def cross_validate(
     for method, recipe in contest.recipes.items():
         if recipe.images != "none" and not any(fold.inputs.target for fold in found.folds):
             raise UsageError(f"{atlases} has no images, which {method} needs. Try {', '.join(LABELS_ONLY)}.")
+    if mirror and register is False:
+        raise UsageError("--mirror is for registration. Leave out --no-register.")
+    register = mirror or register
     if register is None and not found.aligned:
         log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
     register = not found.aligned if register is None else register
     runner = _Runner(
-        contest.recipes, scoring, Alignment(output) if register else None, output, workers, force
+        contest.recipes,
+        scoring,
+        Alignment(output, mirror=mirror) if register else None,
+        output,
+        workers,
+        force,
     )
     reports = [output / name for name in REPORTS]
     sources = [source for fold in found.folds for source in (fold.truth, *fold.inputs.sources())]
@@ -72,16 +81,19 @@ def cross_validate(
     best, *others = cohort.ranking
     subjects = {fold.case: fold.subject for fold in found.folds if fold.subject}
     cohort = replace(cohort, subjects=subjects, pairs=contest.pairs or [(best, other) for other in others])
-    command = _command(contest.recipes[best], atlases, found, register, scoring)
+    command = _command(contest.recipes[best], atlases, found, runner.alignment, scoring)
     described = {method: recipe.describe() for method, recipe in contest.recipes.items()}
     cohort = save(cohort, pairing.trials, scoring, reports, workers, methods=described, command=command)
     return cohort, command
 
 
-def _command(recipe: Recipe, atlases: Path, found: Folds, register: bool, scoring: Scoring) -> str:
+def _command(
+    recipe: Recipe, atlases: Path, found: Folds, alignment: Alignment | None, scoring: Scoring
+) -> str:
     inputs = found.folds[0].inputs
-    words = ["atlasfuse", "segment" if register else "fuse", *["--target", "IMAGE"] * len(inputs.target)]
+    words = ["atlasfuse", "segment" if alignment else "fuse", *["--target", "IMAGE"] * len(inputs.target)]
     words += ["--atlases", str(atlases) if found.leave_one_out else "SET", *recipe.arguments()]
+    words += ["--mirror"] if alignment and alignment.mirror else []
     for flag, path in ("--label-table", scoring.label_table), ("--aliases", scoring.aliases):
         words += [flag, str(path)] if path else []
     for flag, entries in ("--structures", scoring.structures), ("--skip", scoring.skip):
