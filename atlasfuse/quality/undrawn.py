@@ -48,6 +48,8 @@ def _having_and_lacking(case: Case, code: int) -> tuple[Array, Array]:
         return having, np.zeros_like(having)
     votes = region.votes[rows]
     lacking = ~having & (np.mean(votes == 0, 0) > 0.5 * np.mean(votes != ABSTAIN, 0).clip(0.5))
+    if lacking.any() and np.sum(region.base == code) > np.sum(region.base.ravel()[region.voxels] == code):
+        lacking[:] = False  # all agree on some of it, so these atlases only drew it smallest
     if lacking.any() and case.images is not None:
         inside = Samples.at(case, region.voxels[rows[:: 1 + rows.size // 2000]]).atlases
         lacking &= np.abs(departure(inside, inside[having])) < _UNLIKE
