@@ -82,7 +82,9 @@ def _motion(first: Source[Volume], other: Source[Volume]) -> Array:
     matrix = np.eye(4)
     try:
         method.Execute(_itk_image(first.read()), _itk_image(other.read()))
-    except RuntimeError:
+    except RuntimeError as error:
+        if "alloc" in str(error).lower():  # how ITK says that memory ran out
+            raise MemoryError from None
         cause = "they hardly overlap, or one is blank"
     else:
         matrix[:3] = np.column_stack([np.reshape(rigid.GetMatrix(), (3, 3)), rigid.TransformPoint((0, 0, 0))])
