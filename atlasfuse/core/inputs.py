@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from atlasfuse.core.library import Library
 from atlasfuse.core.selection import Selection
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
 from atlasfuse.core.volume import Source, Volume
@@ -34,6 +35,8 @@ class Inputs:
     probabilities: Sequence[Probabilities] = ()  # scores from elsewhere, in place of atlases
     selection: Selection = field(default_factory=Selection)
     same_subject: bool = False  # is the atlas this patient's earlier scan, whose points are wanted too?
+    library: Library | None = None  # what was learnt from the atlases, if they come from one
+    opinions: Sequence[Probabilities] = ()  # scores from elsewhere, beside the atlases
 
     @cached_property
     def reference(self) -> Source[Volume] | Source[Segmentation]:
@@ -45,5 +48,5 @@ class Inputs:
     def sources(self) -> list[Source[Volume] | Source[Segmentation]]:
         of_atlases = [source for a in self.atlases for source in (*a.images, a.labels, a.coverage)]
         listed = [*self.target, *of_atlases, self.mask, *(zone for _, zone in self.exclusions)]
-        listed += [channel for given in self.probabilities for channel in given.channels]
+        listed += [channel for given in (*self.probabilities, *self.opinions) for channel in given.channels]
         return [source for source in (*listed, self.roi) if isinstance(source, Source)]

@@ -1,8 +1,8 @@
 """Runs a recipe on one case: chooses the atlases, then the method, the MRF and the refinement."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -19,8 +19,20 @@ from atlasfuse.io.store import remembered
 from atlasfuse.quality.survey import Survey, screen
 
 
+@dataclass(frozen=True)
+class Aid:
+    """What a library or a user's network gives the method, for one case."""
+
+    model: Any  # what it would otherwise have to learn, or None
+    combined: Callable[[LabelScores], LabelScores]  # joins other opinions to its scores
+
+
 def score_cases(
-    cases: Sequence[Case], recipe: Recipe, given: Sequence[LabelScores] = (), models: Path | None = None
+    cases: Sequence[Case],
+    recipe: Recipe,
+    given: Sequence[LabelScores] = (),
+    models: Path | None = None,
+    aids: Sequence[Aid] = (),
 ) -> list[LabelScores]:
     """Start from the `given` scores if the recipe has no method."""
     surveys, details = [Survey.of(case) for case in cases], {}
@@ -33,12 +45,18 @@ def score_cases(
         for survey in surveys:
             for i, reason in survey.swapped_atlases().items():
                 log.warning("Check atlas %s: %s.", survey.case.names[i], reason)
-    found = [score_case(case, recipe, scores, models) for case, scores in zip_longest(cases, given)]
+    found = [
+        score_case(case, recipe, scores, models, aid) for case, scores, aid in zip_longest(cases, given, aids)
+    ]
     return [replace(scores, details={**scores.details, **details}) for scores in found]
 
 
 def score_case(
-    case: Case, recipe: Recipe, scores: LabelScores | None = None, models: Path | None = None
+    case: Case,
+    recipe: Recipe,
+    scores: LabelScores | None = None,
+    models: Path | None = None,
+    aid: Aid | None = None,
 ) -> LabelScores:
     """Recipes that start alike share that work."""
     if recipe.select and recipe.select < len(case.names):
@@ -48,7 +66,7 @@ def score_case(
     for stage in recipe.stages:
         settings = recipe.settings(stage)
         history += (stage.name, *settings.items())
-        scores = case.shared(history, partial(_run_stage, stage, settings, case, scores, models))
+        scores = case.shared(history, partial(_run_stage, stage, settings, case, scores, models, aid))
     assert scores is not None
     used = {"atlases_used": sorted(case.names), "disputed_voxels": case.region.voxels.size}
     return replace(scores, details={**used, **scores.details})
@@ -62,13 +80,21 @@ def _without(case: Case, names: Collection[str]) -> Case:
 
 
 def _run_stage(
-    stage: Stage, settings: Mapping[str, Any], case: Case, before: LabelScores | None, models: Path | None
+    stage: Stage,
+    settings: Mapping[str, Any],
+    case: Case,
+    before: LabelScores | None,
+    models: Path | None,
+    aid: Aid | None,
 ) -> LabelScores:
-    first = [_model(stage.fit, case.without_target(), models)] if stage.fit else []
+    first = []
+    if stage.fit:
+        learnt = aid.model if aid else None
+        first = [_model(stage.fit, case.without_target(), models) if learnt is None else learnt]
     arguments = (*first, case) if stage.name in METHODS else (before, case)
     after = constrain(load(stage.function)(*arguments, **stage.fixed, **settings), case)
     if before is None:
-        return after
+        return constrain(aid.combined(after), case) if aid else after
     return replace(after, details={**before.details, **after.details}, maps={**before.maps, **after.maps})
 
 

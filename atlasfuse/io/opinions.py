@@ -1,0 +1,54 @@
+"""Opens what `--opinion` is given: nnU-Net's .npz, or probabilities in the layouts that `refine` takes."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from atlasfuse.core.inputs import Inputs, Probabilities
+from atlasfuse.core.volume import Volume, in_memory
+from atlasfuse.errors import AtlasfuseError, UsageError
+from atlasfuse.io.paths import check_file
+from atlasfuse.io.probabilities import with_probabilities
+
+_KEYS = "probabilities", "softmax"  # of nnU-Net 2 and 1
+
+
+def open_opinion(inputs: Inputs, path: Path, labels: Sequence[int] | None) -> Sequence[Probabilities]:
+    if not inputs.target:
+        raise UsageError("--opinion needs --target, the scan that it was made from.")
+    if path.suffix.lower() == ".npz":
+        return [_open_npz(inputs, path, labels)]
+    if given := with_probabilities(replace(inputs, atlases=[]), path, labels).probabilities:
+        return given
+    raise AtlasfuseError(
+        f"{path} holds labels, where probabilities were expected. nnU-Net writes them with "
+        "--save_probabilities."
+    )
+
+
+def _open_npz(inputs: Inputs, path: Path, labels: Sequence[int] | None) -> Probabilities:
+    """It has no geometry, and its axes run the other way round. The .pkl beside it is never opened."""
+    check_file(path)
+    target = inputs.target[0]
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            stack = next((arrays[key] for key in _KEYS if key in arrays), None)
+    except (EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
+        raise AtlasfuseError(f"{path} is damaged, or holds no plain arrays. Write it again.") from None
+    if stack is None or stack.dtype.kind != "f":
+        raise AtlasfuseError(
+            f"{path} has no array of fractions called {' or '.join(_KEYS)}, as nnU-Net's has."
+        )
+    if stack.shape[1:] != target.grid.shape[::-1]:
+        raise AtlasfuseError(
+            f"{path} has volumes of the shape {stack.shape[1:]}, where {target.grid.shape[::-1]} was "
+            f"expected for {target.name}. Give the very file that the network was given as --target, or save "
+            "the probabilities as a 4D NIfTI."
+        )
+    volumes = (Volume(channel.astype(np.float32, copy=False).T, target.grid) for channel in stack)
+    channels = [replace(in_memory(volume, str(path)), files=(path,)) for volume in volumes]
+    return Probabilities(str(path), channels, labels)

@@ -1,0 +1,1 @@
+"""`train`: does once all that does not depend on a target."""

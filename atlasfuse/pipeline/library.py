@@ -1,0 +1,191 @@
+"""What a library, and a user's own network, add to the scoring of each case."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from atlasfuse.core.case import Case
+from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.library import Library, Part
+from atlasfuse.core.naming import matching
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array, Grid, Volume, union_box
+from atlasfuse.errors import log
+from atlasfuse.io.library_scans import open_grid
+from atlasfuse.learn.library.ballot import Ballot, recoded
+from atlasfuse.pipeline.prepare import Prepared
+from atlasfuse.quality.calibration import Calibration
+from atlasfuse.register.channels import check_channel_order
+
+_OF_USUAL = 0.6  # of the usual agreement with the atlases, over all structures, for the network to count
+
+
+@dataclass(frozen=True, eq=False)
+class Opinion:
+    """Scores on a case's grid and in its codes. Arrays are by code."""
+
+    scores: LabelScores
+    speaks: Array  # for which structures
+
+
+@dataclass(frozen=True, eq=False)
+class Advice:
+    """A library's, for one case."""
+
+    case: Case
+    model: Part | None  # what `auto` learnt
+    learnt: Sequence[Mapping[str, float]]  # by code: the network's weight, and what is normal
+    opinions: Sequence[Opinion] = ()  # one for each of the network's groups
+
+    def column(self, name: str, missing: float = np.nan) -> Array:
+        return np.array([own.get(name, missing) for own in self.learnt])
+
+    def combined(self, scores: LabelScores) -> LabelScores:
+        """The atlases' scores with the network's. Their agreement goes into the details."""
+        if not self.opinions:
+            return scores
+        panel = Panel(scores, self.opinions)
+        agreement, usual, weights = panel.agreement(), self.column("agreement"), self.column("weight", 0)
+        seen = np.isfinite(agreement + usual)
+        if seen.any() and agreement[seen].mean() < _OF_USUAL * usual[seen].mean():
+            log.warning(
+                "The library's network is not used: it agrees with the atlases with Dice %.2f, where %.2f is "
+                "usual. Check that this scan is of the kind that it was trained on.",
+                agreement[seen].mean(),
+                usual[seen].mean(),
+            )
+            return scores
+        rows = [
+            {"label": label, "weight": weight, "agreement": None if np.isnan(dice) else round(dice, 4)}
+            for label, weight, dice in zip(
+                *(a.tolist() for a in (self.case.values, weights, agreement)), strict=True
+            )
+        ]
+        return replace(panel.decided(weights), details={**scores.details, "network": rows[1:]})
+
+    def calibration(self, details: Mapping[str, Any]) -> Calibration | None:
+        """None if the result was not made as the held-out ones were."""
+        usual = self.column("agreement")
+        if "network" not in details and np.isfinite(usual).any():
+            return None
+        agreement = [None, *(row["agreement"] for row in details.get("network", ()))]
+        return Calibration(np.array(agreement, float) + np.zeros(usual.size), usual, self.column("offset", 0))
+
+
+class Panel:
+    """The atlases' scores of one case, and opinions that each speak for some of its structures."""
+
+    def __init__(self, atlases: LabelScores, opinions: Sequence[Opinion]) -> None:
+        self.opinions = opinions
+        self.ballots = [Ballot(atlases, each.scores, each.speaks.size) for each in opinions]
+
+    def agreement(self) -> Array:
+        return np.select([each.speaks for each in self.opinions], [b.agreement for b in self.ballots], np.nan)
+
+    def decided(self, weights: Array) -> LabelScores:
+        scores = self.ballots[0].atlases
+        for ballot, opinion in zip(self.ballots, self.opinions, strict=True):
+            ballot = ballot if ballot.atlases is scores else replace(ballot, atlases=scores)
+            scores = ballot.decided(weights * opinion.speaks)
+        return scores
+
+
+def with_matching_channels(inputs: Inputs) -> Inputs:
+    """Refuse channels in the wrong order. With only some of its channels, a library is a plain set."""
+    assert inputs.library
+    first, given = inputs.library.atlases[0], inputs.library.facts["channels"]
+    if len(inputs.atlases[0].images) != len(given):
+        log.warning("Not all of the library's channels are given, so only its atlases are used.")
+        return replace(inputs, library=None)
+    # The stored channels share a grid, and only the grids that they came on tell them apart.
+    images = tuple(
+        replace(image, grid=open_grid(own)) for image, own in zip(first.images, given, strict=True)
+    )
+    check_channel_order(inputs.target, images)
+    return inputs
+
+
+def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]:
+    """For each of the prepared cases."""
+    labels = _present_labels(library, inputs, prepared)
+    learnt = {labels[own["label"]]: own for own in library.facts["structures"] if own["label"] in labels}
+    advice = [
+        Advice(case, _auto_model(library, labels, case), [learnt.get(v, {}) for v in case.values.tolist()])
+        for case in prepared.cases
+    ]
+    if prepared.cases[0].hounsfield != library.facts["hounsfield"] or _other_contrast(prepared):
+        log.warning("The target has another contrast than the library, so only its atlases are used.")
+        return [Advice(case, None, [{}] * case.values.size) for case in prepared.cases]
+    if not any(own.get("weight") for own in learnt.values()):
+        return advice
+    found = network_opinions(library, labels, [source.read() for source in inputs.target], prepared.cases)
+    return [replace(each, opinions=own) for each, own in zip(advice, found, strict=True)]
+
+
+def network_opinions(
+    library: Library, labels: Mapping[int, int], channels: Sequence[Volume], cases: Sequence[Case]
+) -> list[list[Opinion]]:
+    """For each case. `labels` takes the library's values to theirs."""
+    from atlasfuse.learn.network import Model, Plan, predict
+
+    facts, whole = library.facts["network"], channels[0].grid.canonical()
+    box = union_box(case.grid.box_in(whole) for case in cases)
+    model = Model(Plan.from_json(facts["plan"]), library.parts["network"])
+    groups = predict(model, channels, cases[0].workers, box)
+    values = [[0, *(labels.get(label, 0) for label in group)] for group in facts["groups"]]
+    found = [
+        [opinion_on(case, scores, whole.crop(box), own) for scores, own in zip(groups, values, strict=True)]
+        for case in cases
+    ]
+    return [[each for each in own if each] for own in found]
+
+
+def opinion_on(case: Case, scores: LabelScores, grid: Grid, values: Sequence[int]) -> Opinion | None:
+    """Scores on a canonical grid around the case's, whose codes stand for `values`. None if it has none."""
+    codes = np.array([case.values.tolist().index(v) if v in case.values else 0 for v in values])
+    if not codes.any():
+        return None
+    if grid.shape != case.shape:
+        box = case.grid.box_in(grid)
+        inside = np.full(grid.shape, -1, np.int64)
+        inside[box] = np.arange(inside[box].size).reshape(case.shape)
+        scores = scores.keeping(inside.ravel()[scores.voxels][scores.rows] >= 0)
+        scores = replace(
+            scores, base=np.ascontiguousarray(scores.base[box]), voxels=inside.ravel()[scores.voxels]
+        )
+    return Opinion(recoded(scores, codes), np.isin(np.arange(case.values.size), codes[codes > 0]))
+
+
+def _present_labels(library: Library, inputs: Inputs, prepared: Prepared) -> dict[int, int]:
+    """The value that each of the library's labels has now: a label table may renumber named structures."""
+    structures = library.facts["structures"]
+    if not prepared.named:
+        return {own["label"]: own["label"] for own in structures}
+    names = {label: own.name for label, own in prepared.structures.items()}
+    key = matching([[own["name"] for own in structures], names.values()], inputs.aliases)
+    now = {key(name): label for label, name in names.items()}
+    return {own["label"]: now[name] for own in structures if (name := key(own["name"])) in now}
+
+
+def _auto_model(library: Library, labels: Mapping[int, int], case: Case) -> Part | None:
+    """That of the group with most of the case's structures. None if there is none, so that `auto` learns."""
+    models = [dict(part) for name, part in sorted(library.parts.items()) if name.startswith("auto-")]
+    known = [[0, *(labels.get(label, -1) for label in model.pop("values")[1:].tolist())] for model in models]
+    shared = [np.isin(case.values[1:], values).sum() for values in known]
+    if not any(shared):
+        return None
+    model, values = models[np.argmax(shared)], known[np.argmax(shared)]
+    codes = [values.index(value) if value in values else 1 for value in case.values.tolist()]
+    return model and model | {"identities": model["identities"][codes]}
+
+
+def _other_contrast(prepared: Prepared) -> bool:
+    """Registration finds that out, and gives such atlases the target's contrast."""
+    found = [
+        any(a["other_contrast"]) for a in prepared.notes["registration"]["atlases"] if a["other_contrast"]
+    ]
+    return 2 * sum(found) > len(found)
