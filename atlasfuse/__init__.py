@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from atlasfuse.api import compare, fuse, read_image, read_labels, write
+    from atlasfuse.api import compare, fuse, read_image, read_labels, train, write
     from atlasfuse.catalog import METHODS
     from atlasfuse.core.scores import LabelScores
     from atlasfuse.core.structures import Segmentation, Structure
@@ -32,6 +32,7 @@ __all__ = [
     "read_image",
     "read_labels",
     "sample_prior",
+    "train",
     "write",
 ]
 _MODULES = {

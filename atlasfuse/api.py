@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from atlasfuse.catalog import DEFAULT_METHOD, Recipe
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import UsageError
+from atlasfuse.io.library import is_library
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.jobs.request import Channels, Image, Labels, PathLike, Request, label_source, listed
@@ -21,6 +23,7 @@ from atlasfuse.runtime.workers import Progress, Workers
 
 if TYPE_CHECKING:
     from atlasfuse.evaluate.metrics import Measurement
+    from atlasfuse.report.commissioning import Commissioning
 
 
 def read_image(path: PathLike) -> Volume:
@@ -58,6 +61,8 @@ def fuse(
     roi: Image | None = None,
     structures: str | Sequence[str | int] = (),
     skip: str | Sequence[str | int] = (),
+    opinion: PathLike | None = None,
+    channel_labels: Sequence[int] | None = None,
     register: bool = False,
     force: bool = False,
     threads: int | None = None,
@@ -67,9 +72,10 @@ def fuse(
     """Label `target` from an atlas set, or from pairs of an image (or None) and its labels.
 
     The keywords are the options of `atlasfuse fuse`, with `_` for `-`. With `register`, the atlases are
-    first registered to the target, as `atlasfuse segment` does.
+    first registered to the target, as `atlasfuse segment` does. Those of a library always are.
     """
     settings = {name: value for name in vars(Alignment()) if (value := options.pop(name, None))}
+    register = register or (isinstance(atlases, str | os.PathLike) and is_library(Path(atlases)))
     if settings and not register:
         raise UsageError(f"{next(iter(settings))} is for register=True.")
     recipe = Recipe(method, mrf, refine, preset, options, select)
@@ -80,11 +86,39 @@ def fuse(
     request = Request(
         listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
     )
+    request = replace(request, opinion=Path(opinion) if opinion else None, channel_labels=channel_labels)
     return run(
         Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None),
         recipe,
         force=force,
     )
+
+
+def train(
+    atlases: PathLike | Sequence[tuple[Channels, Labels]],
+    output: PathLike,
+    *,
+    minutes: float | None = None,
+    seed: int = 0,
+    mirror: bool = False,
+    network: bool = True,
+    label_table: PathLike | None = None,
+    aliases: PathLike | None = None,
+    structures: str | Sequence[str | int] = (),
+    skip: str | Sequence[str | int] = (),
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Commissioning:
+    """Write a library, as `atlasfuse train` does. Its path then serves `fuse` as `atlases`."""
+    from atlasfuse.jobs.train.run import train_files
+    from atlasfuse.jobs.train.workshop import Training
+
+    folder, pairs = (Path(atlases), ()) if isinstance(atlases, str | os.PathLike) else (None, atlases)
+    table, names = (Path(path) if path else None for path in (label_table, aliases))
+    request: Request = Request((), folder, (), pairs, label_table=table, aliases=names)
+    request = replace(request, structures=_entries(structures), skip=_entries(skip))
+    training = Training(minutes, seed, mirror, network)
+    return train_files(request, Path(output), training, Workers(threads, progress))
 
 
 def compare(

@@ -15,6 +15,7 @@ COMMANDS = (
     "volumes",
     "register",
     "segment",
+    "train",
     "batch",
     "crossval",
     "inspect",

@@ -1,12 +1,20 @@
 from typing import Any
 
 from atlasfuse.cli.common import command
-from atlasfuse.cli.options import input_options, output_options, recipe_options, roi_option, run_fusion
+from atlasfuse.cli.options import (
+    input_options,
+    opinion_options,
+    output_options,
+    recipe_options,
+    roi_option,
+    run_fusion,
+)
 from atlasfuse.runtime.workers import Workers
 
 
 @command
 @input_options
+@opinion_options
 @roi_option
 @output_options
 @recipe_options

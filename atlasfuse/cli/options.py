@@ -46,11 +46,18 @@ def _setting(option: Option) -> Decorator:
     )
 
 
+def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    label: Any = click.IntRange(0, (1 << 32) - 1)
+    return None if text is None else [label(word, param, ctx) for word in text.split(",")]
+
+
 target_option = click.option(
     "--target", type=PATH, multiple=True, metavar="IMAGE", help="The scan to label; repeat for more channels."
 )
 atlas_options = combined(
-    click.option("--atlases", type=PATH, metavar="SET", help="A folder with images/ and labels/, or a CSV."),
+    click.option(
+        "--atlases", type=PATH, metavar="SET", help="A folder with images/ and labels/, a CSV, or a library."
+    ),
     click.option(
         "--atlas", type=PATH, nargs=2, multiple=True, metavar="IMAGE LABELS", help="One atlas; repeat."
     ),
@@ -79,6 +86,22 @@ constraint_options = combined(
     ),
 )
 input_options = combined(target_option, atlas_options, naming_options, selection_options, constraint_options)
+
+channel_labels_option = click.option(
+    "--channel-labels",
+    callback=_labels,
+    metavar="0,1,...",
+    help="The label of each volume in P; 0 is background.  [default: the label table's, or 1, 2, ...]",
+)
+opinion_options = combined(
+    click.option(
+        "--opinion",
+        type=PATH,
+        metavar="P",
+        help="Your own network's probabilities: nnU-Net's .npz, or volumes.",
+    ),
+    channel_labels_option,
+)
 
 roi_option = click.option(
     "--roi",

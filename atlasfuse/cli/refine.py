@@ -5,6 +5,7 @@ import click
 from atlasfuse.catalog import DEFAULT_METHOD, METHODS, REFINEMENTS
 from atlasfuse.cli.common import PATH, command
 from atlasfuse.cli.options import (
+    channel_labels_option,
     input_options,
     mrf_option,
     output_options,
@@ -19,11 +20,6 @@ from atlasfuse.runtime.workers import Workers
 _FOR_ATLASES = "atlases", "atlas", "method", "mrf", "select", "roi"
 
 
-def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
-    label: Any = click.IntRange(0, (1 << 32) - 1)
-    return None if text is None else [label(word, param, ctx) for word in text.split(",")]
-
-
 @command
 @click.option(
     "--probabilities",
@@ -31,12 +27,7 @@ def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> lis
     metavar="P",
     help="What to refine: a folder from --save-probabilities, a 4D volume, or labels.",
 )
-@click.option(
-    "--channel-labels",
-    callback=_labels,
-    metavar="0,1,...",
-    help="The label of each volume in P; 0 is background.  [default: the label table's, or 1, 2, ...]",
-)
+@channel_labels_option
 @input_options
 @roi_option
 @output_options

@@ -3,13 +3,14 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import command
-from atlasfuse.cli.options import input_options, output_options, recipe_options, run_fusion
+from atlasfuse.cli.options import input_options, opinion_options, output_options, recipe_options, run_fusion
 from atlasfuse.cli.register import registration_options
 from atlasfuse.runtime.workers import Workers
 
 
 @command
 @input_options
+@opinion_options
 @click.option(
     "--same-subject",
     is_flag=True,

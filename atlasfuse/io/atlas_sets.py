@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from atlasfuse.core.library import Library
 from atlasfuse.core.structures import Atlas, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io import bids
@@ -10,6 +11,7 @@ from atlasfuse.io.ashs import ashs_entries
 from atlasfuse.io.bids_labels import bids_atlases
 from atlasfuse.io.cases import Entry, folder_entries, group_channels, list_cases, role_folders
 from atlasfuse.io.exports import exported_entries, exported_targets
+from atlasfuse.io.library import is_library, open_library
 from atlasfuse.io.manifests import csv_entries, csv_targets, distinct_names
 from atlasfuse.io.paths import extension
 from atlasfuse.io.segmentations import labelled_extent, open_segmentation
@@ -17,29 +19,32 @@ from atlasfuse.io.volumes import open_image
 
 
 def open_atlases(
-    path: Path | None,
+    path: Path | Library | None,
     pairs: Sequence[tuple[Path, Path]] = (),
     table: Mapping[int, Structure] = {},
     failed: Callable[[str, AtlasfuseError], None] | None = None,
 ) -> list[Atlas]:
-    """The atlases of a SET and of (image, labels) pairs, with every header checked.
+    """The atlases of a SET or a library, and of (image, labels) pairs, with every header checked.
 
     `table` names the labels of a set that renumbers them. `failed` hears of each atlas that cannot be
     opened, which is then left out.
     """
-    listed = [] if path is None else _listed(path, table)
-    names = distinct_names([labels for _, labels in pairs], [entry.name for entry in listed])
+    path = open_library(path) if isinstance(path, Path) and is_library(path) else path
+    atlases = [*path.atlases] if isinstance(path, Library) else []
+    listed = _listed(path, table) if isinstance(path, Path) else []
+    names = distinct_names(
+        [labels for _, labels in pairs], [e.name for e in listed] + [a.name for a in atlases]
+    )
     listed += [Entry(name, labels, (image,)) for name, (image, labels) in zip(names, pairs, strict=True)]
-    if not listed:
+    if not listed and not atlases:
         raise UsageError("no atlases: give --atlases SET, or --atlas IMAGE LABELS for each.")
-    fullest = max(listed, key=lambda entry: len(entry.images))
     for entry in listed:
+        fullest = max(listed, key=lambda entry: len(entry.images))
         if len(entry.images) < len(fullest.images):
             raise AtlasfuseError(
                 f"the atlas {entry.labels} has {len(entry.images)} image(s), but {fullest.labels} has "
                 f"{len(fullest.images)}. Give every atlas the same channels."
             )
-    atlases = []
     for entry in listed:
         try:
             atlases.append(_open(entry))

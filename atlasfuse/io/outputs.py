@@ -16,7 +16,12 @@ from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension
 
 CONTENTS = ".atlasfuse-contents.json"  # what we put in a folder, and so may delete when we replace it
 _LITTER = (".ds_store", "._", "thumbs.db", "desktop.ini", ".partial-")
-_KINDS = {"an atlas set": "^labels/", "probabilities": r"(^|/)label_0\.", "masks": "."}  # by their files
+_KINDS = {
+    "a library": "^atlasfuse-library",
+    "an atlas set": "^labels/",
+    "probabilities": r"(^|/)label_0\.",
+    "masks": ".",
+}
 _TEXT_EXTENSIONS = (".csv", ".json", ".html")
 
 

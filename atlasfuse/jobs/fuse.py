@@ -17,6 +17,7 @@ from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
 _MOST_SHOWN = 10
+_WORTH_TRAINING = 8  # atlases
 
 
 def fuse_files(
@@ -62,5 +63,8 @@ def fuse_files(
         log.warning("Review %s: %s.", row["name"] or f"label {row['label']}", "; ".join(row["reasons"]))
     if len(flagged) > _MOST_SHOWN:
         log.warning("Review %d more, which the provenance file lists.", len(flagged) - _MOST_SHOWN)
+    plain = alignment and recipe.method == "auto" and not (inputs.library or notes or result.misfit)
+    if plain and len(inputs.atlases) >= _WORTH_TRAINING:
+        log.info("For more scans, 'atlasfuse train' makes a library of these atlases that labels better.")
     if result.misfit:
         log.warning("THE ATLASES DO NOT FIT THIS TARGET: %s.", result.misfit)

@@ -14,9 +14,10 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.selection import Selection
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Grid, Source, Volume, in_memory
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.label_tables import read_aliases, read_label_table
+from atlasfuse.io.library import is_library, open_library
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 from atlasfuse.quality.identity import same_patient
@@ -46,6 +47,7 @@ class Request(Generic[ImageT]):
     structures: Sequence[str | int] = ()
     skip: Sequence[str | int] = ()
     same_subject: bool = False
+    opinion: Path | None = None
 
     @property
     def scan(self) -> Path | None:
@@ -56,15 +58,17 @@ class Request(Generic[ImageT]):
         """Check every header."""
         table = read_label_table(self.label_table) if self.label_table else {}
         listed = self.atlases or self.atlas
+        library = open_library(self.atlases) if self.atlases and is_library(self.atlases) else None
         inputs = Inputs(
             [image_source(image, "the target") for image in self.target],
-            open_atlases(self.atlases, self.atlas, table) if listed else _atlases(self.pairs),
+            open_atlases(library or self.atlases, self.atlas, table) if listed else _atlases(self.pairs),
             image_source(self.mask, "the mask") if self.mask else None,
             [(label, image_source(zone, f"the mask that excludes {label}")) for label, zone in self.exclude],
             table,
             read_aliases(self.aliases) if self.aliases else {},
             # Given probabilities are the patient's own, so a target volume among them is wanted.
             selection=Selection(self.structures or ["all"] * bool(self.probabilities), self.skip),
+            library=library,
         )
         if self.roi:
             bone = isinstance(self.roi, str) and self.roi.lower() == "bone"
@@ -73,6 +77,12 @@ class Request(Generic[ImageT]):
             from atlasfuse.io.probabilities import with_probabilities
 
             inputs = with_probabilities(inputs, self.probabilities, self.channel_labels)
+        if self.opinion:
+            from atlasfuse.io.opinions import open_opinion
+
+            inputs = replace(inputs, opinions=open_opinion(inputs, self.opinion, self.channel_labels))
+        elif self.channel_labels and not self.probabilities:
+            raise UsageError("--channel-labels is for --opinion.")
         return inputs
 
     def files(self, inputs: Inputs) -> list[Path]:
@@ -99,6 +109,8 @@ class Request(Generic[ImageT]):
             },
             **{name: chosen for name in ("structures", "skip") if (chosen := list(getattr(self, name)))},
             **(given if self.probabilities else {}),
+            **({"opinion": str(self.opinion), "channel_labels": self.channel_labels} if self.opinion else {}),
+            **({"library": {"path": own.name, "checksum": own.checksum}} if (own := inputs.library) else {}),
         }
 
 

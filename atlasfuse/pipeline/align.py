@@ -14,7 +14,8 @@ from atlasfuse.errors import AtlasfuseError, GridError, UsageError, log
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.volumes import open_image
 from atlasfuse.pipeline.mirrors import with_mirrors
-from atlasfuse.pipeline.registration import Registration, register_all
+from atlasfuse.pipeline.registration import Registration
+from atlasfuse.pipeline.template import register_library
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_contrast_of, turn, warped_atlas
 from atlasfuse.register.contrast import SAME
@@ -51,7 +52,7 @@ def register(
             f"{name} is blank{f' in {mask.name}' if mask else ''}, so nothing can be registered to it."
         )
     atlases, partners = with_mirrors(inputs, workers) if alignment.mirror else (inputs.atlases, None)
-    everyone = register_all(target, atlases, alignment, select, workers)
+    everyone = register_library(target, atlases, inputs.library, alignment, select, workers)
     kept = [each for each in everyone if each.final]
     if not kept:
         best = max(everyone, key=lambda each: (bool(each.digest), each.affine.similarity))

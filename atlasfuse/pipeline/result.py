@@ -19,6 +19,7 @@ from atlasfuse.core.volume import Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.columns import rounded
 from atlasfuse.pipeline.prepare import Prepared
+from atlasfuse.quality.calibration import Calibration
 from atlasfuse.quality.fit import Fit
 from atlasfuse.quality.flags import Judge
 from atlasfuse.quality.pairs import side_reasons
@@ -34,6 +35,7 @@ class Result:
     fits: Sequence[Fit]  # of each case, if there is a target
     misfit: str | None  # why the atlases do not fit the target
     warnings: Sequence[str]
+    calibrations: Sequence[Calibration | None] = ()  # of each case, from a library
 
     @cached_property
     def segmentation(self) -> Segmentation:
@@ -70,9 +72,10 @@ class Result:
                 scores.details["atlases_used"] * bool(self.recipe.method),
                 fit,
                 self.prepared.native,
+                calibration,
                 self.prepared.same_subject,
             )
-            for (case, scores), fit in zip_longest(self.groups(), self.fits)
+            for (case, scores), fit, calibration in zip_longest(self.groups(), self.fits, self.calibrations)
         ]
         of_sides = list(side_reasons(judges, structures))
         rows: list[dict[str, Any]] = []

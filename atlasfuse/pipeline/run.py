@@ -39,6 +39,14 @@ class Job:
     on_overlap: Callable[[tuple[int, int], Mapping[int, Structure]], None] | None = None
     _loaded: dict[object, tuple[Prepared, list[str]]] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        inputs = self.inputs
+        if inputs.library and inputs.target and not inputs.roi:  # its atlases never lie on a target
+            from atlasfuse.pipeline.library import with_matching_channels
+
+            object.__setattr__(self, "inputs", with_matching_channels(inputs))
+            object.__setattr__(self, "alignment", self.alignment or Alignment())
+
 
 def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
     """From the sources to a judged result. Unless `force`, atlases that do not fit raise MisfitError."""
@@ -63,8 +71,13 @@ def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
     if cause and not force:
         raise MisfitError(cause)
     with collected_warnings() as warnings:
-        scores = score_cases(prepared.cases, recipe, prepared.given, job.models)
-    return Result(prepared, recipe, scores, fits, cause, [*earlier, *warnings])
+        if job.inputs.library or job.inputs.opinions:
+            from atlasfuse.pipeline.opinions import score_with_opinions
+
+            scores, calibrations = score_with_opinions(job.inputs, prepared, recipe, job.models)
+        else:
+            scores, calibrations = score_cases(prepared.cases, recipe, prepared.given, job.models), []
+    return Result(prepared, recipe, scores, fits, cause, [*earlier, *warnings], calibrations)
 
 
 def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:

@@ -13,6 +13,7 @@ from atlasfuse.evaluate.columns import size_text
 from atlasfuse.fusion.voting import vote
 from atlasfuse.quality.agreement import Agreement, median_where
 from atlasfuse.quality.appearance import Appearance
+from atlasfuse.quality.calibration import Calibration
 from atlasfuse.quality.extent import Native, cut_off
 from atlasfuse.quality.fit import Fit
 
@@ -36,6 +37,7 @@ class Judge:
     used: Sequence[str]  # the atlases that made it; none if the scores came from elsewhere
     fit: Fit | None  # if there is a target
     native: Mapping[int, Native]  # by label, if the atlases were seen before their registration
+    calibration: Calibration | None = None  # from a library
     same_subject: bool = False  # is the atlas this patient's own earlier scan?
 
     @cached_property
@@ -87,6 +89,7 @@ class Judge:
         if self.appearance:
             shortfall = np.maximum(self.expected_match - self.appearance.match, 0)
             dice -= _COST_OF_MISMATCH * np.maximum(shortfall - 0.1, 0)
+        dice = self.calibration.estimates(dice) if self.calibration else dice
         return np.where(count > 1, dice.clip(0, 1) * (self.sizes > 0), np.nan)
 
     def reasons(self, code: int) -> Iterator[str]:
@@ -109,6 +112,8 @@ class Judge:
             yield from self._looks(self.appearance, code)
         if self.used:
             yield from self._form(code, native)
+        if self.calibration:
+            yield from self.calibration.reasons(code)
         if self.estimates[code] < REVIEW_BELOW:
             yield f"its estimated Dice is only {self.estimates[code]:.2f}"
         elif self.used and voters < 2 and not self.same_subject:

@@ -21,12 +21,12 @@ def on_shared_grids(inputs: Inputs, *, atlases_too: bool) -> Inputs:
     if not atlases_too:
         return replace(inputs, target=on_first_grid(inputs.target)) if inputs.target[1:] else inputs
     for atlas in inputs.atlases[:1]:
-        _check_order(inputs.target, atlas.images)
+        check_channel_order(inputs.target, atlas.images)
     atlases = [replace(atlas, images=on_first_grid(atlas.images)) for atlas in inputs.atlases]
     return replace(inputs, target=on_first_grid(inputs.target), atlases=atlases)
 
 
-def _check_order(target: Sequence[Source[Volume]], atlas: Sequence[Source[Volume]]) -> None:
+def check_channel_order(target: Sequence[Source[Volume]], atlas: Sequence[Source[Volume]]) -> None:
     """Channels of very different voxels can be recognised by them."""
     if len(target) == len(atlas) == 2:
         own, theirs = (np.log([sorted(image.grid.spacing) for image in each]) for each in (target, atlas))

@@ -7,9 +7,10 @@ from pathlib import Path
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Grid, Source
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.cases import case_files, registered_cases
+from atlasfuse.io.library import REPORT, is_library
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 
@@ -34,6 +35,13 @@ class Folds:
 
 def open_folds(path: Path) -> Folds:
     """Check every header."""
+    if is_library(path):
+        log.warning(
+            "%s has learnt from its own atlases, so only they are compared here, as a plain set. Its "
+            "accuracy on held-out scans is in %s.",
+            path,
+            path / REPORT,
+        )
     if not (cases := registered_cases(path)):
         return _leave_one_out(path, open_atlases(path))
     folds, problems = [], []
