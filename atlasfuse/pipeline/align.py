@@ -13,6 +13,7 @@ from atlasfuse.core.volume import Grid, Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, GridError, UsageError, log
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.volumes import open_image
+from atlasfuse.pipeline.handedness import SUSPECT_TURN, wrong_hand
 from atlasfuse.pipeline.mirrors import with_mirrors
 from atlasfuse.pipeline.registration import Registration
 from atlasfuse.pipeline.template import register_library
@@ -23,8 +24,6 @@ from atlasfuse.register.folds import folded_share
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
-
-_SUSPECT_TURN = 135  # degrees; only so large a turn can exchange left and right
 
 
 def align(
@@ -63,6 +62,7 @@ def register(
     for each in everyone:
         _warn(each, target.grid)
     notes = {"select": select, "resolution": alignment.resolution, "target_mask": mask and mask.name}
+    notes["misfit"] = wrong_hand(target, kept, alignment, workers)
     return kept, notes | {"mirror": partners, "atlases": [*map(_describe, everyone)]}
 
 
@@ -93,7 +93,7 @@ def _describe(each: Registration) -> dict[str, Any]:
 def _warn(each: Registration, target: Grid) -> None:
     if each.failure:
         log.warning("Atlas %s could not be registered: %s. It is left out.", each.atlas.name, each.failure)
-    elif each.final and (angle := turn(each.final.transform.matrix, target, each.scan.grid)) > _SUSPECT_TURN:
+    elif each.final and (angle := turn(each.final.transform.matrix, target, each.scan.grid)) > SUSPECT_TURN:
         log.warning(
             "Atlas %s fits only when it is turned by %.0f degrees. If its header or the target's is "
             "wrong, check that left and right are not swapped.",

@@ -67,7 +67,7 @@ def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
         view.shared("fit", partial(Fit, view, survey))
         for view, survey in zip(prepared.views, surveys, strict=False)
     ]
-    cause = misfit(surveys, fits)
+    cause = prepared.notes.get("registration", {}).get("misfit") or misfit(surveys, fits)
     if cause and not force:
         raise MisfitError(cause)
     with collected_warnings() as warnings:

@@ -9,6 +9,7 @@ import numpy as np
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Grid, Volume
 
+_OFTEN = 0.2
 _CUT = 0.35  # of a structure's largest section; an organ that merely touches the edge shows less there
 
 
@@ -17,24 +18,29 @@ class Native:
     """A structure as the atlases had it before registration made them resemble the target."""
 
     volumes: Sequence[float]  # in ml
-    often_cut: bool  # as a spinal cord is
+    often_cut: frozenset[int]  # the canonical axes along which its scans end in it, as in a spinal cord
 
 
 def native_facts(segmentations: Sequence[Segmentation], scans: Sequence[Grid]) -> dict[int, Native]:
     found = defaultdict(list)
     for segmentation, scan in zip(segmentations, scans, strict=True):
         for layer in segmentation.layers:
-            cut = cut_off(layer, scan)
+            cut = cut_off(layer.on(layer.grid.canonical()), scan)
             for label, size in zip(*np.unique(layer.array[layer.array > 0], return_counts=True), strict=True):
-                found[int(label)].append((size * layer.grid.voxel_ml, label in cut))
+                found[int(label)].append(
+                    (size * layer.grid.voxel_ml, [(label, axis) in cut for axis in range(3)])
+                )
     return {
-        label: Native([ml for ml, _ in own], 5 * sum(cut for _, cut in own) >= len(own))
+        label: Native(
+            [ml for ml, _ in own],
+            frozenset(np.flatnonzero(np.mean([cut for _, cut in own], 0) >= _OFTEN).tolist()),
+        )
         for label, own in found.items()
     }
 
 
-def cut_off(labels: Volume, scan: Grid, blank: Array | None = None) -> set[int]:
-    """The labels that meet the edge of the scan, or a blank slice, with much of their width.
+def cut_off(labels: Volume, scan: Grid, blank: Array | None = None) -> set[tuple[int, int]]:
+    """The labels that meet the scan's edge, or a blank slice, with much of their width; and the axis.
 
     `blank` is (3, n): for each axis of `labels`, which planes hold no image.
     """
@@ -44,7 +50,7 @@ def cut_off(labels: Volume, scan: Grid, blank: Array | None = None) -> set[int]:
         others = tuple({0, 1, 2} - {axis})
         for value, area in zip(values.tolist(), areas.tolist(), strict=True):
             if value and area >= _CUT * np.count_nonzero(array == value, others).max():
-                found.add(value)
+                found.add((value, axis))
     return found
 
 

@@ -18,6 +18,7 @@ _NEEDED = 0.2, 0.45  # the bounds on that, for atlases may be unregistered, or n
 _ACROSS_CONTRASTS = 0.6  # of that again, since two contrasts do not show all the same edges
 _USUAL_ALONE = 0.6  # stands in for that match where there is one atlas
 _LEAST_OVERLAP = 0.35  # of atlases without images with their majority
+_BEYOND_DOUBT = 0.7  # a lower match can come from bending the atlases onto anything
 _TONES = 24
 
 
@@ -118,13 +119,13 @@ def misfit(surveys: Sequence[Survey], fits: Sequence[Fit]) -> str | None:
             return f"its edges match theirs by only {match:.2f}, where {usual:.2f} is usual. " + _cause(
                 max(compared, key=lambda fit: fit.survey.size)
             )
-        if match > _NEEDED[1]:
+        if match > _BEYOND_DOUBT:
             return None  # however they disagree about the labels
     overlap = max(survey.usual_overlap() for survey in surveys)
     if overlap < _LEAST_OVERLAP:
         return (
-            f"they overlap their own majority with a Dice of only {overlap:.2f}. They may not be registered: "
-            "use 'atlasfuse segment'"
+            f"they overlap their own majority with a Dice of only {overlap:.2f}. If they are not registered, "
+            "use 'atlasfuse segment'; otherwise check the target's orientation and what it shows"
         )
     return None
 

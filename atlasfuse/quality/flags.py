@@ -25,6 +25,7 @@ _VISIBLE, _MATCH_ALONE = 0.4, 0.7  # the least match at a border that shows; and
 _FAINT, _LEVEL, _FOREIGN = 0.5, 4.5, 0.5
 _VOLUME, _DEVIATIONS, _LEAST_DEVIATION = 1.5, 3.5, 0.15
 _SHAPE = 0.8  # of the atlases' agreement with their majority
+_THICK = 2.9  # times the finest edge
 _PIECE = 0.1  # of the largest, for a piece to count
 
 
@@ -106,7 +107,8 @@ class Judge:
         if not self.sizes[code]:
             return
         native = self.native.get(int(self.case.values[code]))
-        if self.case.values[code] in self._cut and not (native and native.often_cut):
+        usually = native.often_cut if native else self._stacked_axes
+        if any((code, axis) in self._cut for axis in {0, 1, 2} - usually):
             yield "the scan cuts it off"
         if self.appearance:
             yield from self._looks(self.appearance, code)
@@ -157,11 +159,17 @@ class Judge:
         return median_where(Agreement.of(self.case, self._majority).dice, self.witnesses)
 
     @cached_property
-    def _cut(self) -> set[int]:
+    def _cut(self) -> set[tuple[int, int]]:
         if self.fit is None or self.case.scan is None:
             return set()
-        codes = cut_off(Volume(self.code_map, self.case.grid), self.case.scan, self.case.blank)
-        return {int(self.case.values[code]) for code in codes}
+        return cut_off(Volume(self.code_map, self.case.grid), self.case.scan, self.case.blank)
+
+    @cached_property
+    def _stacked_axes(self) -> frozenset[int]:
+        """A stack of thick slices is planned to end where its organ does, unless some are blank."""
+        spacing, blank = self.case.spacing, self.case.blank
+        thick = [axis for axis, edge in enumerate(spacing) if edge > _THICK * min(spacing)]
+        return frozenset(axis for axis in thick if blank is None or not blank[axis].any())
 
 
 def is_outlier(value: float, usual: Array) -> bool:

@@ -51,8 +51,13 @@ def _sided(segmentations: Sequence[Segmentation]) -> str | None:
     for name in sorted({structure.name for each in segmentations for structure in described(each).values()}):
         if split_side(name)[0]:
             return f"{name} has a side"
+    return sided_by_shape(segmentations)
+
+
+def sided_by_shape(segmentations: Sequence[Segmentation]) -> str | None:
+    """Why the structures of most atlases seem to have sides, if they do."""
     sure = [each for each in segmentations if not each.grid.doubt] or segmentations
-    found = [_sided_by_shape(each) for each in sure[:_SAMPLED_ATLASES]]
+    found = [_twins_or_aside(each) for each in sure[:_SAMPLED_ATLASES]]
     reasons = list(filter(None, found))
     return reasons[0] if reasons and 2 * len(reasons) >= len(found) else None
 
@@ -65,7 +70,7 @@ class _Blob(NamedTuple):
         return float(np.sqrt(direction @ self.covariance @ direction))
 
 
-def _sided_by_shape(segmentation: Segmentation) -> str | None:
+def _twins_or_aside(segmentation: Segmentation) -> str | None:
     grid, blobs = segmentation.grid, _blobs(segmentation)
     for (first, a), (second, b) in itertools.combinations(blobs.items(), 2):
         distance = float(np.linalg.norm(a.centre - b.centre))

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from cases import head, like, mean_dice, save
+from cases import blobs, head, like, mean_dice, save
 from scipy import ndimage
 
 import atlasfuse as api
@@ -100,3 +100,17 @@ def test_given_probabilities_are_not_said_to_fit(tmp_path, atlasfuse):
     api.write(tmp_path / "p.nii", like(truth, (truth.array == 1).astype(np.float32) * 0.9))
     atlasfuse("refine", "--target", "target.nii", "--probabilities", "p.nii", "-o", "x.nii", cwd=tmp_path)
     assert json.loads((tmp_path / "x.atlasfuse.json").read_text("utf-8"))["fits"] is None
+
+
+def test_registration_does_not_turn_a_flipped_scan_into_a_fit():
+    target, _, atlases = head(3)
+    assert api.fuse(target, atlases, method="mv", register=True).quality["fits"]
+    with pytest.raises(AtlasfuseError, match="back to front"):
+        api.fuse(like(target, target.array[:, ::-1]), atlases, method="mv", register=True)
+
+
+def test_the_mirror_image_of_lopsided_anatomy_is_refused():
+    target, atlases = blobs(5, (40, 40, 32), 3, disorder=0.1)
+    assert api.fuse(target, atlases, method="mv", register=True).quality["fits"]
+    with pytest.raises(AtlasfuseError, match="mirror images fit it better"):
+        api.fuse(like(target, target.array[::-1]), atlases, method="mv", register=True)

@@ -60,3 +60,10 @@ def test_a_structure_of_two_pieces_keeps_both():
     pieces, count = ndimage.label(result.labels.array, np.ones((3, 3, 3)))
     assert count == 2 and not result.quality["structures"][0]["review"]
     assert all(np.mean(pieces[truth.array == side] > 0) > 0.7 for side in (1, 2))
+
+
+def test_the_smallest_drawing_of_a_structure_is_a_drawing():
+    grid = api.Grid((24, 24, 24), np.eye(4))
+    balls = [(None, api.Volume(ball(grid.shape, 12, radius).astype(np.uint8), grid)) for radius in (4, 7, 9)]
+    result = api.fuse(None, balls, method="mv")
+    assert not result.warnings and np.array_equal(result.labels.array, balls[1][1].array)
