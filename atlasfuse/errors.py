@@ -20,7 +20,7 @@ class MisfitError(AtlasfuseError):
     """The atlases do not fit the target, so that labels from them would be wrong."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"the atlases do not fit this target: {cause}. --force labels it anyway.")
+        super().__init__(f"the atlases do not fit this target: {cause}. --force goes on regardless.")
 
 
 class GridError(AtlasfuseError):

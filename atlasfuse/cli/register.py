@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, combined, command
-from atlasfuse.cli.options import atlas_options, force_option, take, target_option
+from atlasfuse.cli.options import (
+    atlas_options,
+    force_option,
+    naming_options,
+    selection_options,
+    take,
+    target_option,
+)
 from atlasfuse.runtime.workers import Workers
 
 mirror_option = click.option(
@@ -30,6 +37,8 @@ registration_options = combined(
 @command
 @target_option
 @atlas_options
+@naming_options
+@selection_options
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The new atlas set.")
 @click.option("--select", type=click.IntRange(1), metavar="N", help="Keep only the N most similar atlases.")
 @force_option

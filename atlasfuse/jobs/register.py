@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from atlasfuse import __version__
 from atlasfuse.core.volume import Array, Grid, Source, Volume
-from atlasfuse.errors import AtlasfuseError, collected_warnings
+from atlasfuse.errors import AtlasfuseError, MisfitError, collected_warnings
 from atlasfuse.io.formats import nifti
 from atlasfuse.io.formats.streams import compressed
 from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path, write_chunks, write_text
@@ -20,7 +21,7 @@ from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import PROVENANCE_FORMAT
 from atlasfuse.pipeline.align import register, warped
-from atlasfuse.pipeline.labels import read_labels
+from atlasfuse.pipeline.labels import read_labels, with_labels
 from atlasfuse.pipeline.registration import Registration
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world
@@ -51,13 +52,20 @@ def register_files(
         check_outputs(others, paths.files(inputs), folders=[output], force=force)
         check_kind(output, "an atlas set")
         check_replaceable(output, force)
-        if any(source.grid.doubt for source in inputs.sources()):
-            read_labels(inputs, workers)  # refuses, if sides matter
-        kept, notes = register(inputs, alignment, select, workers)
+        left_out: dict[str, str] = {}
+        chosen = inputs
+        if inputs.target and inputs.atlases:
+            atlases, segmentations, left_out = read_labels(inputs, workers)
+            if left_out:
+                chosen = replace(inputs, atlases=with_labels(atlases, segmentations))
+        kept, notes = register(chosen, alignment, select, workers)
+        if notes["misfit"] and not force:
+            raise MisfitError(notes["misfit"])
         provenance = {
             "format": PROVENANCE_FORMAT,
             "version": __version__,
             "inputs": paths.describe(inputs),
+            "structures_left_out": left_out,
             "registration": notes,
         }
         with owned(output, force, provenance, folder=True) as folder:

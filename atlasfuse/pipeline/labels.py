@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import present_labels
@@ -41,6 +42,12 @@ def read_labels(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], list[Seg
             segmentations.append(part)
     check_sides([inputs.reference, *inputs.sources()], segmentations)
     return atlases, segmentations, left_out
+
+
+def with_labels(atlases: Sequence[Atlas], segmentations: Sequence[Segmentation]) -> list[Atlas]:
+    """The atlases with these labels in place of their files'."""
+    pairs = zip(atlases, segmentations, strict=True)
+    return [replace(a, labels=replace(a.labels, read=partial(replace, each))) for a, each in pairs]
 
 
 def _in_one_atlas(segmentations: Sequence[Segmentation]) -> dict[int, str]:

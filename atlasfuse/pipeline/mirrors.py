@@ -1,7 +1,6 @@
 """`--mirror`: doubles an atlas set."""
 
 from dataclasses import replace
-from functools import partial
 
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import present_labels
@@ -9,7 +8,7 @@ from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import AtlasfuseError, log
-from atlasfuse.pipeline.labels import read_labels
+from atlasfuse.pipeline.labels import read_labels, with_labels
 from atlasfuse.register.mirror import likenesses, mirrored, partners_by_name, partners_by_overlap
 from atlasfuse.runtime.workers import Workers
 
@@ -19,10 +18,7 @@ _WITNESSES = 2  # atlases in which each structure is compared with the others' m
 def with_mirrors(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], dict[int, int]]:
     """The atlases and their mirror images, and each label's partner."""
     atlases, segmentations, _ = read_labels(replace(inputs, selection=EVERYTHING), workers)
-    atlases = [
-        replace(a, labels=replace(a.labels, read=partial(replace, each)), subject=a.subject or a.name)
-        for a, each in zip(atlases, segmentations, strict=True)
-    ]
+    atlases = [replace(a, subject=a.subject or a.name) for a in with_labels(atlases, segmentations)]
     structures = {label: s for each in segmentations for label, s in each.structures.items()}
     present = [set(present_labels(each)) for each in segmentations]
     partners = partners_by_name(structures)

@@ -15,7 +15,7 @@ from atlasfuse.core.layers import overlaps
 from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.structures import Structure
 from atlasfuse.errors import MisfitError, UsageError, collected_warnings
-from atlasfuse.pipeline.labels import read_labels
+from atlasfuse.pipeline.labels import read_labels, with_labels
 from atlasfuse.pipeline.prepare import Prepared, needs, prepare
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.stages import score_cases
@@ -112,10 +112,7 @@ def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any], dict[int,
     native = native_facts(segmentations, [(atlas.images or [atlas.labels])[0].grid for atlas in atlases])
     if not segmentations[0].named:  # all labels guide the alignment, so that one comes out the same alone
         return replace(job.inputs, atlases=atlases), {}, native
-    atlases = [
-        replace(atlas, labels=replace(atlas.labels, read=partial(replace, each)))
-        for atlas, each in zip(atlases, segmentations, strict=True)
-    ]
+    atlases = with_labels(atlases, segmentations)
     return (
         replace(job.inputs, atlases=atlases, selection=EVERYTHING),
         {"structures_left_out": left_out},
