@@ -122,9 +122,9 @@ def flag_sentences(scan: Scan, most: int = 4) -> Iterator[str]:
     """Each reason once, with the structures that it is about."""
     structures = defaultdict(list)
     for name, reasons in (scan.flags or {}).items():
-        for reason in reasons or ["to review."]:
+        for reason in reasons or ["to review"]:
             structures[reason].append(name)
-    return (f"{some(names, most)}: {reason}" for reason, names in structures.items())
+    return (f"{some(names, most)}: {reason.removesuffix('.')}." for reason, names in structures.items())
 
 
 def _sentence(study: Study, finding: Finding) -> str:

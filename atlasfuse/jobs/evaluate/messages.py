@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from atlasfuse.errors import log
 
 _PATH = re.compile(r"[^\s'\"]*[/\\][^\s:,'\"]*")
-_MEASURE = re.compile(r"\d[\d.e+-]* (mm|contour)|\d+\.\d+")
+# A number in quotes or after "label" tells which structure is meant, and is kept as group 1.
+_MEASURE = re.compile(r"((?<!\w)'[^']*'|label \d+)|(?<!\w)-?\d[\d.]*(?:e[+-]\d+)?")
 
 
 def grouped(messages: Iterable[str]) -> list[str]:
@@ -17,10 +18,14 @@ def grouped(messages: Iterable[str]) -> list[str]:
 
     >>> grouped(["a/1.nii is 2 mm off.", "a/2.nii is 3.5 mm off.", "a/3.nii lacks label 4."])
     ['a/1.nii is 2 mm off. Likewise 1 more: a/2.nii.', 'a/3.nii lacks label 4.']
+    >>> len(grouped(["a/1 lacks label 4.", "a/2 lacks label 5.", "a/3 lacks 'LN 2'.", "a/4 lacks 'LN 3'."]))
+    4
     """
     kinds = defaultdict(list)
     for message in dict.fromkeys(messages):
-        kinds[_MEASURE.sub("", _PATH.sub("", message)) if _PATH.search(message) else message].append(message)
+        kinds[_MEASURE.sub(r"\1", _PATH.sub("", message)) if _PATH.search(message) else message].append(
+            message
+        )
     said = []
     for first, *others in kinds.values():
         files = dict.fromkeys(_telling_file(other, first) for other in others)
