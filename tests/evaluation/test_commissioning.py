@@ -113,7 +113,7 @@ def test_empty_structures_are_listed_and_flagged():
 def test_a_fault_that_many_cases_share_is_told_once():
     for case in range(15):
         save(Path(f"truth/p{case}.nii"), blocks(1))
-        save(Path(f"result/p{case}.nii"), blocks(1), (1 + case / 10, 1, 2))
+        save(Path(f"result/p{case}.nii"), blocks(1), (1.5 + case / 10 if case else 1, 1, 2))
     _, document, done = evaluated("result", "truth", status=1)
     assert done.stderr.count("is not on the grid") == len(document["problems"]) == 1
     assert all(f"result/p{case}.nii" in done.stderr for case in range(1, 15))
