@@ -80,7 +80,9 @@ def test_register_replaces_no_input(case, atlasfuse):
 def test_segment_and_batch_have_all_options_of_fuse():
     options = {parameter.name for parameter in fuse.params} - {"roi"}  # which replaces registration
     assert options <= {parameter.name for parameter in segment.params}
-    assert options - {"target", "add_to"} <= {parameter.name for parameter in batch.params}
+    assert options - {"target", "add_to", "opinion", "channel_labels"} <= {
+        parameter.name for parameter in batch.params
+    }
 
 
 def test_the_example_for_one_patient(case):
