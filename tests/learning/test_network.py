@@ -175,3 +175,9 @@ def test_patches_keep_labels_on_their_structures_and_sides():
         assert np.percentile(image[0][codes == 1], 20) > np.percentile(image[0][codes == 0], 80)
         undrawn.add(hidden.argmax())
     assert undrawn == {1, 2}
+
+
+def test_a_mirror_image_does_not_teach_a_structure_without_a_twin():
+    teacher = Teacher(organs(0), tiny_plan(patch=(8, 32, 32), mirror=((0, 1, 0),)))
+    examples = [teacher.example(np.random.default_rng(seed), False) for seed in range(8)]
+    assert {(2 in each.codes, each.undrawn[0, 2]) for each in examples} == {(True, False), (False, True)}

@@ -44,16 +44,16 @@ class Anatomy:
         own = np.arange(group.size)
         middles = _quietly(np.nanmean, self.centres, 1)
         partners = self._partners(middles, group)
-        if partners is None or (partners == own).all():
+        if partners is None or not (partners > own).any():
             # Without a pair to show the midline, a structure could be one of two, with the other unlabelled.
             partners = self._partners(np.column_stack([middles[:, :2], self.midlines]), group)
         if partners is None:
             return None
-        return tuple(
-            (0, *(partners[group == g] - np.sum(group < g) + 1).tolist()) for g in range(len(classes))
-        )
+        codes = np.where(partners < 0, 0, partners - np.searchsorted(group, group) + 1)
+        return tuple((0, *codes[group == g].tolist()) for g in range(len(classes)))
 
     def _partners(self, middles: Array, group: Array) -> Array | None:
+        """Each structure's twin, which may be itself, or -1; None if too many have none."""
         centres, spreads, volumes = (
             typical(each) for each in (self.centres - middles[:, None], self.spreads, self.volumes)
         )
@@ -67,7 +67,7 @@ class Anatomy:
         mutual = (partners[partners] == own) & np.isfinite(volumes)
         if (mutual & (misfit[own, partners] < 1))[np.isfinite(volumes)].mean() < 0.9:
             return None
-        return np.where(mutual, partners, own)
+        return np.where(mutual & (misfit[own, partners] < 2), partners, -1)
 
 
 def typical(values: Array) -> Array:

@@ -90,23 +90,23 @@ class Learner:
         classes = undrawn.shape[1]
         every = math.ceil(codes.size * classes / _SCORES) | 1  # odd, so as not to keep step with the strides
         chosen = slice(step % every, None, every)
-        hidden = None
-        if undrawn.any():
-            hidden = undrawn.T[:, :, None] & (codes.reshape(len(codes), -1) == 0)
-        codes = codes.ravel()[chosen]
+        patches, codes = np.arange(codes.size)[chosen] // codes[0].size, codes.ravel()[chosen]
         known = self._tensor(codes != ABSTAIN)
         truth = torch.tensor(np.where(codes == ABSTAIN, 0, codes).astype(np.int64), device=self.device)
         matrix, bias = self.state[f"head{group}.matrix"], self.state[f"head{group}.bias"]
         # With the classes first, the softmax runs along whole vectors of voxels.
         logs = torch.addmm(bias[:, None], matrix, features[chosen].float().T).log_softmax(0)
-        probabilities, right = logs.exp(), logs.gather(0, truth[None])[0]
-        if hidden is not None:  # a structure that was never drawn is as right as the background
-            mask = torch.tensor(hidden.reshape(classes, -1)[:, chosen], device=self.device)
-            right = torch.logaddexp(right, logs.masked_fill(~mask, -1e4).logsumexp(0))
-            probabilities = probabilities * ~mask
+        drawn, right = logs.exp() @ known, logs.gather(0, truth[None])[0]
+        if undrawn.any():  # in the background, a structure that was never drawn is as right as none
+            rows = np.flatnonzero(undrawn.any(0))
+            excused = torch.tensor(undrawn.T[rows][:, patches] & (codes == 0), device=self.device)
+            index = torch.tensor(rows, device=self.device)
+            hidden = logs[index].masked_fill(~excused, -1e4)
+            right = torch.logaddexp(right, hidden.logsumexp(0))
+            drawn = drawn.index_add(0, index, -hidden.exp().sum(1))
         sizes = torch.zeros_like(bias).scatter_add(0, truth, known)[1:]
         overlaps = torch.zeros_like(bias).scatter_add(0, truth, right.exp() * known)[1:]
-        missed = (1 - (2 * overlaps + 1) / ((probabilities @ known)[1:] + sizes + 1)) * (sizes > 0)
+        missed = (1 - (2 * overlaps + 1) / (drawn[1:] + sizes + 1)) * (sizes > 0)
         return missed.sum() / (sizes > 0).sum().clamp(min=1) - right @ known / known.sum().clamp(min=1)
 
     def _muon(self, name: str, gradient: Tensor, step: int, rate: float) -> None:

@@ -52,7 +52,7 @@ class Plan:
     strides: tuple[int, ...]  # slices of the level above in one of each level
     features: int  # channels from which the labels are read
     turn: float  # standard deviation of the training patches' rotation in their plane, in radians
-    mirror: tuple[tuple[int, ...], ...] | None  # in each group, what each code becomes in a mirror
+    mirror: tuple[tuple[int, ...], ...] | None  # in each group, each code's mirror image; 0 if it has no twin
     steps: int
 
     def to_json(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atlasfuse.core.scores import ABSTAIN, CODE, group_by
-from atlasfuse.core.volume import Array
+from atlasfuse.core.volume import Array, bounding_box, grow_box
 from atlasfuse.learn.network.model import Plan
 from atlasfuse.learn.network.scans import DARKEST, RANGE, Image, Scan, neighbours
 from atlasfuse.runtime.jit import kernel
@@ -32,11 +32,12 @@ class Teacher:
     def __init__(self, scan: Scan, plan: Plan) -> None:
         self.plan = plan
         self.image = Image(scan.channels, plan)
-        self.codes = [scan.code_map(group, plan.axes) for group in range(len(plan.classes))]
+        maps = (scan.code_map(group, plan.axes) for group in range(len(plan.classes)))
+        self.codes = {group: _cropped(codes) for group, codes in enumerate(maps) if codes is not None}
         self.undrawn = np.zeros((len(plan.classes), max(plan.classes)), bool)
         for place in scan.undrawn:
             self.undrawn[place] = True
-        self.structures = [places for codes in self.codes if codes is not None for places in _places(codes)]
+        self.structures = [each + corner for codes, corner in self.codes.values() for each in _places(codes)]
 
     def example(self, random: np.random.Generator, anywhere: bool) -> Example:
         plan = self.plan
@@ -45,17 +46,16 @@ class Teacher:
         image = self.image.at(points)
         for channel, hounsfield in zip(image, plan.hounsfield, strict=True):
             channel[...] = _shaded(channel, hounsfield, random)
-        codes = np.full((len(self.codes), *plan.patch), ABSTAIN, CODE)
-        undrawn = self.undrawn.copy()
-        for group, own in enumerate(self.codes):
-            if own is not None:
-                _vote(own, points.reshape(3, -1), np.zeros(ABSTAIN + 1, np.float32), codes[group].ravel())
-            if mirrored and plan.mirror is not None:
-                table = np.full(ABSTAIN + 1, ABSTAIN, CODE)
-                table[: plan.classes[group]] = plan.mirror[group]
-                codes[group] = table[codes[group]]
-                undrawn[group, list(plan.mirror[group])] = self.undrawn[group, : plan.classes[group]]
-        return Example(image, codes, undrawn)
+        example = Example(image, self._codes_at(points), self.undrawn)
+        return _exchanged(example, plan.mirror) if mirrored and plan.mirror else example
+
+    def _codes_at(self, points: Array) -> Array:
+        flat, tally = points.reshape(3, -1), np.zeros(ABSTAIN + 1, np.float32)
+        codes = np.full((len(self.plan.classes), flat.shape[1]), ABSTAIN, CODE)
+        for group, (own, corner) in self.codes.items():
+            _vote(own, flat - corner[:, None].astype(np.float32), tally, codes[group])
+        codes[:, ((flat < -0.5) | (flat > self.image.shape[:, None] - 0.5)).any(0)] = ABSTAIN
+        return codes.reshape(-1, *points.shape[1:])
 
     def _centre(self, random: np.random.Generator, anywhere: bool) -> Array:
         last, size = self.image.shape - 1, self.plan.patch * self.image.stride
@@ -91,6 +91,23 @@ def batch(teachers: Sequence[Teacher], random: np.random.Generator) -> Example:
         for number, atlas in enumerate(chosen)
     ]
     return Example(*map(np.stack, zip(*examples, strict=True)))
+
+
+def _exchanged(example: Example, mirror: Sequence[Sequence[int]]) -> Example:
+    """Left for right. A mirror image says nothing of a structure that has no twin."""
+    codes, undrawn = example.codes.copy(), example.undrawn.copy()
+    for group, twins in enumerate(map(np.array, mirror)):
+        table = np.full(ABSTAIN + 1, ABSTAIN, CODE)
+        table[: twins.size] = twins
+        codes[group] = table[codes[group]]
+        undrawn[group, 1 : twins.size] = example.undrawn[group, twins[1:]] | (twins[1:] == 0)
+    return Example(example.image, codes, undrawn)
+
+
+def _cropped(codes: Array) -> tuple[Array, Array]:
+    """The structures with a rim of background, which `_vote` continues outwards; and the first corner."""
+    box = grow_box(bounding_box(codes) or (slice(0, 1),) * 3, (1, 1, 1), codes.shape)
+    return codes[box].copy(), np.array([side.start for side in box])
 
 
 def _places(codes: Array) -> list[Array]:
@@ -140,12 +157,10 @@ def _tents(size: int, knots: int) -> Array:
 
 @kernel
 def _vote(codes: u16_3d, points: f32_2d, tally: f32_1d, out: u16_1d) -> None:
-    """The code with most weight among the eight voxels around each point. `out` stays as it is outside."""
+    """The code with most weight among the eight voxels around each point."""
     depth, height, width = codes.shape
     for v in range(out.size):
         z, y, x = points[0, v], points[1, v], points[2, v]
-        if min(z, y, x) < -0.5 or z > depth - 0.5 or y > height - 0.5 or x > width - 0.5:
-            continue
         z0, z1, up = neighbours(z, depth)
         y0, y1, down = neighbours(y, height)
         x0, x1, right = neighbours(x, width)

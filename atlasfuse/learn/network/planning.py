@@ -27,8 +27,8 @@ def plan(
 ) -> Plan:
     """`classes` counts each group's codes, with the background.
 
-    `mirror` says what each group's codes become when left and right are exchanged. Without it, scans are
-    mirrored only if their labels are symmetric.
+    `mirror` says what each group's codes become when left and right are exchanged, with 0 for one that has
+    no twin. Without it, scans are mirrored only if their labels are symmetric.
     """
     anatomy = Anatomy.of(scans, classes) if sum(classes) > len(classes) else None
     if anatomy is None or np.isnan(anatomy.volumes).all():
@@ -65,10 +65,15 @@ def plan(
         features=32 if many else 16,
         turn=round(max(_LEAST_TURN, anatomy.turn(axes[1:])), 2),
         mirror=pairs,
-        steps=5000,
+        steps=_steps(np.prod(extent / spacing) / patch.prod()),
     )
     sizes = (max(1, round(size / unit)) * unit for size, unit in zip(patch.tolist(), draft.unit, strict=True))
     return replace(draft, patch=tuple(sizes))
+
+
+def _steps(patches: float) -> int:
+    """More where the structures fill many patches, but not in proportion: most lessons hold everywhere."""
+    return int(np.clip(round(4000 * patches**0.3, -2), 3000, 12_000))
 
 
 def _spacing(native: Array, chords: Array, extent: Array, flat: bool) -> Array:

@@ -75,7 +75,9 @@ def _logits(model: Model, image: Image, lattice: Sequence[Array], workers: Worke
     plan, weights = model.plan, model.weights
     heads = [(weights[f"head{g}.matrix"], weights[f"head{g}.bias"]) for g in range(len(plan.classes))]
     slices = features(model, _slices(image, lattice), workers)
-    if plan.mirror and (axis := plan.axes.index(2)) and math.prod(map(len, lattice)) <= _MIRRORED:
+    axis, small = plan.axes.index(2), math.prod(map(len, lattice)) <= _MIRRORED
+    # Slices come in one order, so the mirror must lie within them.
+    if plan.mirror and axis and small and all(all(pairs[1:]) for pairs in plan.mirror):
         flipped = [points[::-1] if own == axis else points for own, points in enumerate(lattice)]
         slices = _side_by_side(slices, features(model, _slices(image, flipped), workers), axis - 1)
         heads = [

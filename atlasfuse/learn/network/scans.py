@@ -57,7 +57,7 @@ class Image:
         self.shape = np.take(grid.shape, plan.axes)
         self.spacing = spacing_of(grid, plan.axes)
         self.stride = np.array(plan.spacing) / self.spacing  # the scan's voxels in one of the network's
-        if plan.thick and (0.45 < self.stride[0] < 2.2 or self.shape[0] == 1):
+        if plan.thick and (0.45 < self.stride[0] < 2.2 or self.shape[0] == 1 or max(plan.depths) == 1):
             self.stride[0] = 1
         # Interpolation averages two voxels; where a stride spans many more, they are averaged beforehand.
         self._bins = np.clip(self.stride // 1.3, 1, self.shape).astype(int)

@@ -46,7 +46,8 @@ def train(
         raise AtlasfuseError("training a network needs PyTorch: pip install 'atlasfuse[train]'.")
     from atlasfuse.learn.network.learner import Learner, running_on
 
-    workers, steps = workers or Workers(), plan.steps if steps is None else steps
+    workers, steps = workers or Workers(), max(plan.steps if steps is None else steps, 1)
+    limit = math.inf if seconds is None else max(seconds, 1e-9)
     teachers = workers.map(lambda scan: Teacher(scan, plan), scans)
     state = dict(resume or (start.weights if start else initial_weights(plan, seed)))
     step, spent = int(state.pop("step", 0)), float(state.pop("seconds", 0))
@@ -54,7 +55,7 @@ def train(
         learner = Learner(plan, state)
         saved = time.monotonic()
         began = saved - spent
-        while (done := max(step / max(steps, 1), spent / seconds if seconds else 0)) < 1:
+        while (done := max(step / steps, spent / limit)) < 1:
             examples = batch(teachers, np.random.default_rng([seed, step]))
             rate = min((done + 1 / steps) / _WARM, 1, (1 - done) / 0.8)
             if not math.isfinite(learner.learn(examples, step, rate, done >= _SETTLED)):
