@@ -13,23 +13,15 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.library import Library, Part
 from atlasfuse.core.naming import matching
 from atlasfuse.core.scores import LabelScores
-from atlasfuse.core.volume import Array, Grid, Volume, union_box
+from atlasfuse.core.volume import Array, Volume, union_box
 from atlasfuse.errors import log
 from atlasfuse.io.library_scans import open_grid
-from atlasfuse.learn.library.ballot import Ballot, recoded
+from atlasfuse.learn.library.panel import Opinion, Panel, opinion_on
 from atlasfuse.pipeline.prepare import Prepared
 from atlasfuse.quality.calibration import Calibration
 from atlasfuse.register.channels import check_channel_order
 
 _OF_USUAL = 0.6  # of the usual agreement with the atlases, over all structures, for the network to count
-
-
-@dataclass(frozen=True, eq=False)
-class Opinion:
-    """Scores on a case's grid and in its codes. Arrays are by code."""
-
-    scores: LabelScores
-    speaks: Array  # for which structures
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +40,7 @@ class Advice:
         """The atlases' scores with the network's. Their agreement goes into the details."""
         if not self.opinions:
             return scores
-        panel = Panel(scores, self.opinions)
+        panel = Panel(self.case, scores, self.opinions)
         agreement, usual, weights = panel.agreement(), self.column("agreement"), self.column("weight", 0)
         seen = np.isfinite(agreement + usual)
         if seen.any() and agreement[seen].mean() < _OF_USUAL * usual[seen].mean():
@@ -59,39 +51,24 @@ class Advice:
                 usual[seen].mean(),
             )
             return scores
+        decided, expected = panel.decided(weights)
+        columns = (each.round(4).tolist() for each in (self.case.values, weights, agreement, expected))
         rows = [
-            {"label": label, "weight": weight, "agreement": None if np.isnan(dice) else round(dice, 4)}
-            for label, weight, dice in zip(
-                *(a.tolist() for a in (self.case.values, weights, agreement)), strict=True
-            )
+            {"label": label, "weight": weight, "agreement": None if np.isnan(dice) else dice, "expected": own}
+            for label, weight, dice, own in zip(*columns, strict=True)
         ]
-        return replace(panel.decided(weights), details={**scores.details, "network": rows[1:]})
+        return replace(decided, details={**scores.details, "network": rows[1:]})
 
     def calibration(self, details: Mapping[str, Any]) -> Calibration | None:
         """None if the result was not made as the held-out ones were."""
         usual = self.column("agreement")
         if "network" not in details and np.isfinite(usual).any():
             return None
-        agreement = [None, *(row["agreement"] for row in details.get("network", ()))]
-        return Calibration(np.array(agreement, float) + np.zeros(usual.size), usual, self.column("offset", 0))
-
-
-class Panel:
-    """The atlases' scores of one case, and opinions that each speak for some of its structures."""
-
-    def __init__(self, atlases: LabelScores, opinions: Sequence[Opinion]) -> None:
-        self.opinions = opinions
-        self.ballots = [Ballot(atlases, each.scores, each.speaks.size) for each in opinions]
-
-    def agreement(self) -> Array:
-        return np.select([each.speaks for each in self.opinions], [b.agreement for b in self.ballots], np.nan)
-
-    def decided(self, weights: Array) -> LabelScores:
-        scores = self.ballots[0].atlases
-        for ballot, opinion in zip(self.ballots, self.opinions, strict=True):
-            ballot = ballot if ballot.atlases is scores else replace(ballot, atlases=scores)
-            scores = ballot.decided(weights * opinion.speaks)
-        return scores
+        rows: list[Mapping[str, float]] = [{}, *details.get("network", [{}] * (usual.size - 1))]
+        agreement, expected = (
+            np.array([r.get(name) for r in rows], float) for name in ("agreement", "expected")
+        )
+        return Calibration(agreement, expected, usual, self.column("offset", 0))
 
 
 def with_matching_channels(inputs: Inputs) -> Inputs:
@@ -142,22 +119,6 @@ def network_opinions(
         for case in cases
     ]
     return [[each for each in own if each] for own in found]
-
-
-def opinion_on(case: Case, scores: LabelScores, grid: Grid, values: Sequence[int]) -> Opinion | None:
-    """Scores on a canonical grid around the case's, whose codes stand for `values`. None if it has none."""
-    codes = np.array([case.values.tolist().index(v) if v in case.values else 0 for v in values])
-    if not codes.any():
-        return None
-    if grid.shape != case.shape:
-        box = case.grid.box_in(grid)
-        inside = np.full(grid.shape, -1, np.int64)
-        inside[box] = np.arange(inside[box].size).reshape(case.shape)
-        scores = scores.keeping(inside.ravel()[scores.voxels][scores.rows] >= 0)
-        scores = replace(
-            scores, base=np.ascontiguousarray(scores.base[box]), voxels=inside.ravel()[scores.voxels]
-        )
-    return Opinion(recoded(scores, codes), np.isin(np.arange(case.values.size), codes[codes > 0]))
 
 
 def _present_labels(library: Library, inputs: Inputs, prepared: Prepared) -> dict[int, int]:

@@ -11,14 +11,15 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs, Probabilities
 from atlasfuse.core.scores import LabelScores
-from atlasfuse.errors import AtlasfuseError
-from atlasfuse.pipeline.library import Advice, Opinion, Panel, advise, opinion_on
+from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.learn.library.panel import Opinion, Panel, opinion_on
+from atlasfuse.pipeline.library import Advice, advise
 from atlasfuse.pipeline.prepare import Prepared
 from atlasfuse.pipeline.stages import Aid, score_cases
 from atlasfuse.quality.calibration import Calibration
 from atlasfuse.refine.probabilities import read_proposal
 
-_LEAST_AGREEMENT = 0.3  # mean Dice with the atlases; one that is flipped or of another scan has less
+_LEAST_AGREEMENT = 0.3  # Dice with the atlases; one that is flipped or of another scan has less
 
 
 def score_with_opinions(
@@ -67,11 +68,11 @@ def _with_opinions(
     scores: LabelScores, case: Case, opinions: Sequence[Opinion], given: Sequence[Probabilities]
 ) -> LabelScores:
     """They count as much as the atlases do, and as a library's network does."""
-    panel = Panel(scores, opinions)
+    panel = Panel(case, scores, opinions)
     _check(panel, case, given[0].name)
     weight = 1 / 3 if "network" in scores.details else 1 / 2
-    decided = panel.decided(np.full(case.values.size, weight))
-    return replace(decided, details={**scores.details, "opinion_weight": round(weight, 3)})
+    mixed = panel.mixed(np.full(case.values.size, weight))
+    return replace(mixed, details={**scores.details, "opinion_weight": round(weight, 3)})
 
 
 def _listed(given: Probabilities, inputs: Inputs, present: Sequence[int], named: bool) -> Sequence[int]:
@@ -103,8 +104,15 @@ def _check(panel: Panel, case: Case, name: str) -> None:
                     f"{name} has label {case.values[code]} where the atlases have {case.values[other]}. "
                     "Check its left and right, and give each channel's label as --channel-labels."
                 )
-    if (seen := agreement[np.isfinite(agreement)]).size and seen.max() < _LEAST_AGREEMENT:
+    if (seen := agreement[np.isfinite(agreement)]).size and np.median(seen) < _LEAST_AGREEMENT:
         raise AtlasfuseError(
-            f"{name} overlaps the atlases' result with a Dice of only {seen.max():.2f} at best. Check that "
+            f"{name} overlaps the atlases' result with a Dice of only {np.median(seen):.2f}. Check that "
             "it was made from this scan, in this orientation."
+        )
+    for code in np.flatnonzero(agreement < _LEAST_AGREEMENT):
+        log.warning(
+            "%s and the atlases agree on label %d with Dice %.2f only.",
+            name,
+            case.values[code],
+            agreement[code],
         )

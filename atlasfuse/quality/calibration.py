@@ -7,14 +7,14 @@ import numpy as np
 
 from atlasfuse.core.volume import Array
 
-_BASE, _OF_ATLASES, _OF_AGREEMENT = 0.35, 0.3, 0.35
+_BASE, _OF_ATLASES, _OF_AGREEMENT, _OF_EXPECTED = 0.09, 0.2, 0.2, 0.5
 _DISCORD, _SLACK = 2.0, 0.04  # times the usual disagreement and a little more, for a flag
 
 
-def uncalibrated(by_atlases: Array, agreement: Array) -> Array:
-    """Dice, from a plain set's estimate and the Dice of network and atlases, which is NaN without one."""
-    joint = _BASE + _OF_ATLASES * by_atlases + _OF_AGREEMENT * agreement
-    return np.where(np.isnan(agreement), by_atlases, joint)
+def uncalibrated(by_atlases: Array, agreement: Array, expected: Array) -> Array:
+    """Dice, from a plain set's estimate and from what `Calibration` holds, which is NaN without a network."""
+    joint = _BASE + _OF_ATLASES * by_atlases + _OF_AGREEMENT * agreement + _OF_EXPECTED * expected
+    return np.where(np.isnan(joint), by_atlases, joint)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +22,12 @@ class Calibration:
     """Arrays are by code, with NaN for what is not known."""
 
     agreement: Array  # the Dice of the network and the atlases, in this target
-    usual: Array  # and in the held-out scans
+    expected: Array  # the result's Dice, if the truth were drawn from their mixed scores
+    usual: Array  # the agreement in the held-out scans
     offsets: Array  # by how much the true Dice exceeded `uncalibrated` there
 
     def estimates(self, by_atlases: Array) -> Array:
-        return uncalibrated(by_atlases, self.agreement) + self.offsets
+        return uncalibrated(by_atlases, self.agreement, self.expected) + self.offsets
 
     def reasons(self, code: int) -> Iterator[str]:
         found, usual = self.agreement[code], self.usual[code]

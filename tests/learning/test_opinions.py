@@ -43,9 +43,8 @@ def test_the_atlases_rule_out_a_far_piece_however_large():
     own, theirs = np.zeros((2, 1, 1, 30), int)
     own[..., 2:6] = theirs[..., 3:8] = theirs[..., 15:28] = 1
     ballot = Ballot(certain(own), certain(theirs), 2)
-    assert np.flatnonzero(ballot.decided(np.ones(2)).code_map()).tolist() == [3, 4, 5, 6, 7]
+    assert np.flatnonzero(ballot.mixed(np.ones(2)).code_map()).tolist() == [3, 4, 5, 6, 7]
     assert ballot.agreement[1] == pytest.approx(2 * 3 / 9)
-    assert ballot.decided(np.zeros(2)) is ballot.atlases
 
 
 def scans(count, *curves):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,10 @@ from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.evaluate.metrics import measure
-from atlasfuse.fusion.constraints import constrain
 from atlasfuse.jobs.train.workshop import Workshop, silence
+from atlasfuse.learn.library.panel import Panel
 from atlasfuse.learn.library.rule import WEIGHTS, Outcome
-from atlasfuse.pipeline.library import Panel, network_opinions
+from atlasfuse.pipeline.library import network_opinions
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
@@ -50,6 +50,7 @@ class Trial:
     shop: Workshop
     atlas: Atlas
     result: Result
+    expected: Mapping[int, float] = field(default_factory=dict)  # by label, as in `Calibration`
 
     @classmethod
     def of(cls, shop: Workshop, atlas: Atlas, library: Library | None) -> Trial | None:
@@ -110,23 +111,28 @@ class Trial:
             return [None] * len(self.result.scores)
         labels, channels = {v: v for v in self.shop.structures}, [image.read() for image in self.atlas.images]
         opinions = network_opinions(library, labels, channels, self.result.prepared.cases)
-        return [Panel(*pair) if pair[1] else None for pair in zip(self.result.scores, opinions, strict=True)]
+        groups = zip(self.result.groups(), opinions, strict=True)
+        return [Panel(case, scores, own) if own else None for (case, scores), own in groups]
 
     def weighed(self, panels: Sequence[Panel | None], weights: Mapping[int, float]) -> Trial:
-        scores = [
-            constrain(panel.decided(np.array([weights.get(v, 0) for v in case.values.tolist()])), case)
-            if panel
-            else own
-            for (case, own), panel in zip(self.result.groups(), panels, strict=True)
-        ]
-        trial = replace(self, result=replace(self.result, scores=scores))
-        vars(trial)["_true_codes"] = self._true_codes
-        return trial
+        """As a library with these weights would label it."""
+        scores, expected = [*self.result.scores], dict[int, float]()
+        for number, panel in enumerate(panels):
+            if panel:
+                labels = panel.case.values.tolist()
+                decided, own = panel.decided(np.array([weights.get(label, 0) for label in labels]))
+                scores[number] = replace(decided, details=scores[number].details)
+                expected |= dict(zip(labels, own.round(4).tolist(), strict=True))
+        return replace(self, result=replace(self.result, scores=scores), expected=expected)
+
+    def _dice_at(self, panels: Sequence[Panel | None], weight: float) -> dict[int, float]:
+        pairs = zip(self.result.scores, panels, strict=True)
+        return self.dice_of([p.mixed(np.full(p.case.values.size, weight)) if p else own for own, p in pairs])
 
     def outcomes(self, panels: Sequence[Panel | None]) -> list[Outcome]:
         """With the Dice at each weight of the network. A structure that is rightly left empty scores 1."""
         weights = WEIGHTS if any(panels) else ()
-        curves = [self.weighed(panels, dict.fromkeys(self.shop.structures, w)).dice for w in weights]
+        curves = [self._dice_at(panels, weight) for weight in weights]
         agreements = {
             label: round(dice, 4)
             for case, panel in zip(self.result.prepared.cases, panels, strict=True)
@@ -146,6 +152,7 @@ class Trial:
         return {
             label: {
                 "dice": dice,
+                "expected": self.expected.get(label),
                 "by_atlases": estimates.get(label),
                 **{
                     n: round(mm, 3) if math.isfinite(mm := measured[label][n]) else None

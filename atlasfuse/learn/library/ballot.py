@@ -10,7 +10,6 @@ import numpy as np
 from atlasfuse.core.pieces import Pieces
 from atlasfuse.core.scores import CODE, LabelScores, normalised
 from atlasfuse.core.volume import Array
-from atlasfuse.learn.auto.decision import favour_dice
 
 _SUPPORT = 0.3  # the atlases' mean probability in a lesser piece, for it to stay
 _ROUNDS = 3  # since a runner-up that takes over may be no better founded
@@ -26,10 +25,9 @@ def recoded(scores: LabelScores, codes: Array) -> LabelScores:
 
 
 def dice_by_code(first: Array, second: Array, count: int) -> Array:
-    """Of two maps of `count` codes; NaN where neither has the code. Any other value is ignored."""
+    """Of two maps of `count` codes; NaN where neither has the code."""
     either = np.flatnonzero(first | second)
     a, b = first.ravel()[either], second.ravel()[either]
-    a, b = a[known := (a < count) & (b < count)], b[known]
     sizes = np.bincount(a, minlength=count) + np.bincount(b, minlength=count)
     return 2 * np.bincount(a[a == b], minlength=count) / np.where(sizes, sizes, np.nan)
 
@@ -45,25 +43,22 @@ class Ballot:
     @cached_property
     def agreement(self) -> Array:
         """(L,) the Dice of the two, once the atlases have ruled out the other's far pieces."""
-        return dice_by_code(self.atlases.code_map(), self.mixed(np.ones(self.count)).code_map(), self.count)
-
-    def decided(self, weights: Array) -> LabelScores:
-        """`weights` is the other opinion's share for each code, from 0 to 1."""
-        if not weights[1:].any():
-            return self.atlases
-        scores = self.mixed(weights)
-        scores = self._supported(favour_dice(scores, self.count)) if scores.voxels.size else scores
-        return replace(scores, details=self.atlases.details, maps=self.atlases.maps)
+        theirs = self.other.code_map()
+        theirs *= theirs == self.mixed(np.ones(self.count)).code_map()
+        return dice_by_code(self.atlases.code_map(), theirs, self.count)
 
     def mixed(self, weights: Array) -> LabelScores:
-        """Each voxel takes the weights of the structures that claim it, as far as they do."""
+        """`weights` is the other opinion's share for each code, from 0 to 1.
+
+        Each voxel takes those of the structures that claim it, as far as they do.
+        """
         both, own, theirs = self._candidates
         if not both.voxels.size:
             return both
         claims, firsts = (own + theirs + np.float32(1e-6)) * (both.codes != 0), both.starts[:-1]
         claimed = np.add.reduceat(claims * weights.astype(np.float32)[both.codes], firsts)
         share = (claimed / np.maximum(np.add.reduceat(claims, firsts), 1e-9))[both.rows]
-        return self._supported(replace(both, scores=normalised(both.starts, own + share * (theirs - own))))
+        return self.supported(replace(both, scores=normalised(both.starts, own + share * (theirs - own))))
 
     @cached_property
     def _candidates(self) -> tuple[LabelScores, Array, Array]:
@@ -82,7 +77,8 @@ class Ballot:
         own, theirs = (side.lookup(voxels, both.starts, both.codes)[0] for side in sides)
         return both, own, theirs
 
-    def _supported(self, scores: LabelScores) -> LabelScores:
+    def supported(self, scores: LabelScores) -> LabelScores:
+        """Without the pieces that the atlases rule out."""
         for _ in range(_ROUNDS):
             if not scores.voxels.size or not (stray := self._stray(scores)).size:
                 break
