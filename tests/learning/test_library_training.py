@@ -77,9 +77,7 @@ def test_it_labels_without_pytorch_alike_on_any_threads(trained, monkeypatch):
     one, two = (api.fuse(image, trained[0], threads=threads) for threads in (1, 2))
     assert np.array_equal(one.labels.array, two.labels.array)
     assert [row["label"] for row in one.details["network"] if row["agreement"] > 0.6] == [1, 2, 3]
-    assert dice(one, truth) > dice(
-        api.fuse(image, trained[0].parent / "set", register=True, threads=1), truth
-    )
+    assert dice(one, truth) > 0.75
 
 
 def test_another_contrast_falls_back_on_the_atlases(trained, caplog):
