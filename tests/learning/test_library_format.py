@@ -67,7 +67,7 @@ def test_it_holds_the_voxels_and_no_header_text_path_or_pickle(atlases, library)
 
 def test_the_guards_hold(library):
     noise = Volume(np.random.default_rng(0).normal(size=GRID.shape).astype(np.float32), GRID)
-    with pytest.raises(AtlasfuseError, match="do not fit|could be registered"):
+    with pytest.raises(AtlasfuseError, match=r"do not fit|could be registered"):
         atlasfuse.fuse(noise, library, threads=1)
     image, truth = subject(20)
     barred = atlasfuse.fuse(image, library, exclude={1: truth}, skip=[3], threads=1).labels.array
@@ -91,7 +91,7 @@ def test_a_newer_library_is_neither_read_nor_replaced(atlases, library):
     (library / MANIFEST).write_text(json.dumps({"format": 2}))
     before = contents(library)
     for use in (lambda: atlasfuse.fuse(subject(20)[0], library), lambda: atlasfuse.train(atlases, library)):
-        with pytest.raises(AtlasfuseError, match="has format 2.*newer atlasfuse"):
+        with pytest.raises(AtlasfuseError, match=r"has format 2.*newer atlasfuse"):
             use()
     assert contents(library) == before
 
