@@ -57,9 +57,9 @@ class Anatomy:
         centres, spreads, volumes = (
             typical(each) for each in (self.centres - middles[:, None], self.spreads, self.volumes)
         )
-        gaps = np.linalg.norm(centres[:, None] - centres * [1, 1, -1], axis=2) / np.linalg.norm(
-            spreads, axis=1
-        )
+        radii = np.linalg.norm(spreads, axis=1)
+        gaps = np.linalg.norm(centres[:, None] - centres * [1, 1, -1], axis=2) / radii
+        # 1 is a gap of a structure's own radius, or a third more in width or half more in volume.
         shapes = np.abs(np.log(spreads[:, None] / spreads)).max(2)
         misfit = np.maximum.reduce([gaps, shapes / 0.3, np.abs(np.log(volumes[:, None] / volumes)) / 0.4])
         misfit = np.where(np.isnan(misfit) | (group[:, None] != group), np.inf, misfit)

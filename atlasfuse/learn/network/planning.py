@@ -73,7 +73,7 @@ def plan(
 
 def _steps(patches: float) -> int:
     """More where the structures fill many patches, but not in proportion: most lessons hold everywhere."""
-    return int(np.clip(round(4000 * patches**0.3, -2), 3000, 12_000))
+    return int(np.clip(round(2800 * patches**0.38, -2), 2000, 10_000))
 
 
 def _spacing(native: Array, chords: Array, extent: Array, flat: bool) -> Array:
