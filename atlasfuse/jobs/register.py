@@ -26,6 +26,7 @@ from atlasfuse.pipeline.registration import Registration
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_world
 from atlasfuse.register.channels import on_shared_grids
+from atlasfuse.register.mirror import REFLECTION
 from atlasfuse.register.settings import Alignment
 from atlasfuse.register.transform import per_axis
 from atlasfuse.runtime.workers import Workers
@@ -96,7 +97,9 @@ def _write(
     assert atlas.coverage
     write_volume(folder / coverage, atlas.coverage.read())
     matrix, shifts, lattice = in_world(transform, target[0].grid, registration.scan.grid)
-    _write_affine(folder / "transforms" / f"{name}_affine.tfm", matrix)
+    _write_affine(
+        folder / "transforms" / f"{name}_affine.tfm", REFLECTION @ matrix if registration.mirrored else matrix
+    )
     _write_warp(folder / "transforms" / f"{name}_warp.nii.gz", shifts, lattice)
     return row | {"labels": labels, "coverage": coverage, "subject": atlas.subject}
 

@@ -52,6 +52,8 @@ def register(
         )
     atlases, partners = with_mirrors(inputs, workers) if alignment.mirror else (inputs.atlases, None)
     everyone = register_library(target, atlases, inputs.library, alignment, select, workers)
+    for each in everyone[len(everyone) // 2 :]:
+        each.mirrored = alignment.mirror
     kept = [each for each in everyone if each.final]
     if not kept:
         best = max(everyone, key=lambda each: (bool(each.digest), each.affine.similarity))

@@ -13,13 +13,14 @@ from atlasfuse.register.guide import Guide
 from atlasfuse.register.pair import FAILED, Fit, Pair
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
+from atlasfuse.register.stripped import erased_too, without_erased
 from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
 
 # Shares of what the better atlases reach.
-ASTRAY = 0.6  # of their agreement with the others
-FAILING = 0.5  # of their similarity
-LEAST_SIMILARITY = 0.1
+ASTRAY = 0.7  # of their agreement with the others
+FAILING = 0.62  # of their similarity
+LEAST_SIMILARITY = 0.25
 _CLEARLY_BETTER = 1.15  # a factor between two similarities
 _QUORUM = 3  # fewer atlases cannot outvote one that strays
 
@@ -30,6 +31,8 @@ class Registration:
 
     atlas: Atlas
     scan: Scan
+    bare: Scan | None = None  # the scan without what was erased from it, which then stands in for it
+    detail: float = 1
     zone: Zone | None = None
     names: frozenset[str] = frozenset()  # of its structures, if it knows them by name
     digest: str = ""
@@ -37,6 +40,7 @@ class Registration:
     guide: Guide | None = None
     final: Fit | None = None  # None if it is left out
     retried: bool = False
+    mirrored: bool = False  # then its grids are in a reflected world
     failure: str | None = None
 
 
@@ -51,14 +55,8 @@ def register_all(
     # If the target lies quite otherwise than its header says, all atlases may agree on a wrong place.
     if len(ranked) < _QUORUM or steps.place_widely(ranked[0]):
         workers.map(steps.place_widely, [each for each in ranked if not each.retried], "Searching further")
-    ranked, astray = _ranked(everyone), set()
-    if len(ranked) >= _QUORUM:
-        placed = [(r.zone.sketch, r.affine.transform, r.affine.similarity) for r in ranked if r.zone]
-        guide, agreements = Guide.of(target, placed)
-        for each, agreement in zip(ranked, agreements, strict=True):
-            each.guide = guide
-            if agreement < ASTRAY * _yardstick(agreements):
-                astray.add(each)
+    ranked = _ranked(everyone)
+    astray = _compare(target, ranked)
     workers.map(lambda each: steps.settle(each, each in astray), ranked, "Affine registration")
     # An atlas that fails gives its place to the next in rank.
     while waiting := [each for each in _selected(_ranked(everyone), select) if not each.final]:
@@ -91,7 +89,13 @@ class _Steps:
             each.failure = f"{each.atlas.images[0].name} is blank"
         else:
             each.digest = each.scan.digest + each.zone.digest
+            each.bare = without_erased(each.scan, each.zone)
             each.affine = self._fit(each, "place", Pair.place)
+            if each.bare and erased_too(self.target, each.zone, each.affine.transform):
+                each.bare = None
+            elif each.bare:  # with no outline to go by, its size is hard to find
+                each.detail = 1.5
+                each.affine = self._fit(each, "place widely", lambda pair: pair.place(widely=True))
         each.scan.release()
 
     def place_widely(self, each: Registration) -> bool:
@@ -118,14 +122,29 @@ class _Steps:
 
     def _fit(self, each: Registration, step: object, run: Callable[[Pair], Fit]) -> Fit:
         assert each.zone
-        pair = Pair(self.target, each.scan, each.zone, each.guide)
+        pair = Pair(self.target, each.bare or each.scan, each.zone, each.guide, each.detail)
         fit = remembered(
             self.alignment.work,
-            lambda: (self.target.digest, each.digest, each.guide and each.guide.digest, step),
+            lambda: (self.target.digest, each.digest, each.guide and each.guide.digest, not each.bare, step),
             lambda: run(pair),
         )
-        each.scan.release()
+        for scan in (each.scan, pair.atlas):
+            scan.release()
         return fit
+
+
+def _compare(target: Scan, ranked: Sequence[Registration]) -> list[Registration]:
+    """Give each the guide of all, and return those that agree with it too little."""
+    if len(ranked) < _QUORUM:
+        return []
+    placed = [
+        (each.zone.sketch, each.affine.transform, each.affine.similarity) for each in ranked if each.zone
+    ]
+    guide, agreements = Guide.of(target, placed)
+    for each in ranked:
+        each.guide = guide
+    bound = ASTRAY * _yardstick(agreements)
+    return [each for each, agreement in zip(ranked, agreements, strict=True) if agreement < bound]
 
 
 def _ranked(registrations: Sequence[Registration]) -> list[Registration]:

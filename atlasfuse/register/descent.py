@@ -17,14 +17,14 @@ from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import LANES, aligned, inverse_root, load, multiply_add, splat, store
 from atlasfuse.runtime.jit.types import f32_2d
 
-# Standard deviations in voxels, for the last level and for the others.
-FLUID = 2.0, 3.0  # of the smoothing of each step
-WINDOW = 0.6, 0.6  # in nodes: of the smoothing that widens each node's window
-ELASTIC = 0.6  # of the smoothing of the whole field, after each step
+# Standard deviations of smoothing.
+WINDOW = 0.0, 0.4  # in nodes: widens each node's window, at the last level and at the others
+FLUID = 3.0  # in voxels: of each step
+ELASTIC = 0.7  # in voxels: of the whole field, after each step
 RATE = 0.7  # the length of the first steps, in voxels
 MOMENTUM, FORGETTING = 0.6, 0.1  # of Adam's two running means
-DAMPING = 0.6  # of the typical force: weaker ones take shorter steps
-NOISE = 2e-5  # a variance that means nothing, in images from 0 to 1
+DAMPING = 1.5  # of the typical force: weaker ones take shorter steps
+NOISE = 5e-6  # a variance that means nothing, in images from 0 to 1
 STEPS, WORK = (12, 24), 2e6  # as many steps as visit so many voxels, within these bounds
 REACH = 0.13, 8  # a share of the structures' size, but at most so many voxels
 
@@ -39,7 +39,7 @@ class Level:
 
     def __init__(self, view: View, lattice: Lattice, start: Transform, *, last: bool) -> None:
         target, atlas, zone = view.target, view.atlas, view.zone
-        self.lattice, self.fluid = lattice, FLUID[not last]
+        self.lattice = lattice
         # Thick slices are far enough apart for a node each.
         stride = np.where(target.spatial & (lattice.spacing < 1.5 * lattice.edge), 2, 1)
         nodes = np.array(lattice.shape) // stride + (stride > 1)
@@ -88,7 +88,7 @@ class Level:
         """For each channel: 1 if edges run the same way in both scans, and -1 if all are inverted."""
         mapping, found = self._mapping(self.shifts), []
         for channel in range(len(self.images)):
-            sums = self._moments(channel, mapping)
+            sums = smoothed(self._moments(channel, mapping), 2 * self.lattice.edge / self.spacing)
             either, signed = (self._derive(sums, gains)[0] for gains in ((1, 0), (0, 1)))
             found.append(round(signed / either, 3) if either > 0 else 1.0)
         return tuple(found)
@@ -123,7 +123,7 @@ class Level:
         stepping = Mapping(np.eye(4), np.eye(3), update, all_rows(np.eye(4), self.start.nodes))
         ratio, steps = edge / self.spacing, int(np.clip(WORK / math.prod(self.lattice.shape), *STEPS))
         for done in range(steps):
-            forces = smoothed(self.forces(shifts), self.fluid * ratio).reshape(3, -1)
+            forces = smoothed(self.forces(shifts), FLUID * ratio).reshape(3, -1)
             floor = floor or DAMPING**2 * float(np.square(forces[:, ::7]).mean()) + 1e-20
             lengths = RATE * min(1, 2 * (steps - done) / steps) * ratio
             scales, forgetting = edge / self.lattice.spacing, max(1 / (done + 1), FORGETTING)

@@ -79,7 +79,7 @@ class Guide:
         maps = [sketch.maps(keys, t.after(lattice.matrix), lattice.shape) for sketch, t, _ in placed]
         present = np.array([each.any((1, 2, 3), keepdims=True) for each in maps])
         similarities = np.array([similarity for _, _, similarity in placed])
-        weights = fitting = (similarities / max(similarities.max(), 1e-9)) ** 2 + 1e-6
+        weights = fitting = (similarities / max(similarities.max(), 1e-9)) ** 4 + 1e-6
         for _ in range(2):  # the second time, those that strayed count for little
             parts = [np.float32(weight) * each for weight, each in zip(weights, maps, strict=True)]
             total, counts = (

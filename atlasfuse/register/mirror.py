@@ -15,6 +15,7 @@ from atlasfuse.register.pair import Pair
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.zone import Zone
 
+REFLECTION = np.diag([-1.0, 1.0, 1.0, 1.0])  # of the world
 _LEAST_DICE = 0.3
 _LARGEST_RATIO = 3  # of the volumes of a left and a right structure
 _FURTHEST = (
@@ -28,7 +29,7 @@ def mirrored(
     """The same voxels in a world whose left is its right, with each label exchanged for its partner."""
 
     def reflected(grid: Grid) -> Grid:
-        return Grid(grid.shape, np.diag([-1, 1, 1, 1]) @ grid.affine)
+        return Grid(grid.shape, REFLECTION @ grid.affine)
 
     def volume(own: Volume) -> Volume:
         return Volume(own.array, reflected(own.grid))

@@ -12,7 +12,7 @@ from atlasfuse.register.blocks import Blocks, Matches
 from atlasfuse.register.descent import Level
 from atlasfuse.register.folds import faded, unfolded
 from atlasfuse.register.scan import Lattice, edge_for
-from atlasfuse.register.search import best_shifts, header_start, poses
+from atlasfuse.register.search import best_shifts, centred, header_start, poses
 from atlasfuse.register.transform import Transform, mapped_box, scaling, whole
 from atlasfuse.register.view import View
 
@@ -45,15 +45,18 @@ class Pair(View):
     """`place`, `settle` and `deform`, in that order. The last two may start from any near transform."""
 
     def place(self, *, widely: bool = False) -> Fit:
-        """Roughly where the atlas lies: the best of many shifts and turns, as an affine."""
+        """Roughly where the atlas lies: the best of many shifts and turns."""
         header, *others = best_shifts(self, poses(self.target, self.atlas, widely=widely))
         others.sort(key=lambda found: -found[0])
-        tried = [
-            self._match(TRIAL, Transform(matrix))
-            for _, matrix in (header, *others[: CANDIDATES * (1 + widely)])
-        ]
+        starts = [header[1], *(matrix for _, matrix in others[: CANDIDATES * (1 + widely)])]
+        # Scans of one protocol are often framed alike, which counts when the images say little.
+        framed = centred(self.target, self.atlas)
+        if np.linalg.norm((framed - header[1])[:3, 3] * self.atlas.spacing) > self.zone.size / 5:
+            starts.append(framed)
+        tried = [self._match(TRIAL, Transform(matrix)) for matrix in starts]
         best = max(tried, key=lambda matches: matches.score * (HEADER_BONUS if matches is tried[0] else 1))
-        return Fit(Transform(best.affine(self.target.spacing)), self.similarity(best.deformed()))
+        moved = best.deformed().about(best.affine(self.target.spacing))
+        return Fit(moved, self.similarity(moved))
 
     def shift(self) -> Array:
         """The headers' matrix, shifted to match best and not turned."""
@@ -87,11 +90,13 @@ class Pair(View):
             for level in range(levels)
             if not level or finest * 2**level <= size / COARSEST_ACROSS
         ]
+        polarities: tuple[float, ...] = ()
         for edge in reversed(edges):
             box = self._box(transform, Level.reach(size, edge))
             level = Level(self, Lattice.over(target, box, edge), transform, last=edge == finest)
             transform = level.ascend()
-        transform, polarities = unfolded(faded(transform, box, target.grid.shape)), level.polarities()
+            polarities = polarities or level.polarities()
+        transform = unfolded(faded(transform, box, target.grid.shape))
         return Fit(transform, self.similarity(transform), polarities)
 
     def similarity(self, transform: Transform) -> float:
@@ -111,9 +116,9 @@ class Pair(View):
         return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
 
     def _match(self, blocks: Blocks, start: Transform) -> Matches:
-        return blocks.match(self, self._lattice(start, 0.2, blocks.across), start)
+        return blocks.match(self, self._lattice(start, 0.2, blocks.across * self.detail), start)
 
-    def _lattice(self, transform: Transform, margin: float, across: int) -> Lattice:
+    def _lattice(self, transform: Transform, margin: float, across: float) -> Lattice:
         return Lattice.over(self.target, self._box(transform, margin), self.zone.size / across)
 
     def _box(self, transform: Transform, margin: float) -> Box:

@@ -18,7 +18,7 @@ from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d
 
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
-_CT_WINDOW = (-1000, -200, 200, 1200), (0, 0.2, 0.65, 1)
+_CT_WINDOW = (-1000, -160, 160, 1200), (0, 0.12, 0.8, 1)
 _NUDGE = 1 + 1e-5  # keeps round figures such as 1.0625 mm off the borders between two roundings
 _KEPT_VALUES = 1_000_000
 _BLUR = 0.42  # the standard deviation of a level's blur, in its edges
@@ -106,9 +106,10 @@ class Scan:
         if not number and number not in self._pyramid:
             self._pyramid[number] = self.read()
         if number not in self._pyramid:
-            finer = self._level(number - 2)
+            below = 2 if number == 3 else number - 2  # level 1 is large, and seldom wanted
+            finer = self._level(below)
             edge, before = (
-                np.maximum(self.spacing, self.spacing.min() * 2 ** (n / 2)) for n in (number, number - 2)
+                np.maximum(self.spacing, self.spacing.min() * 2 ** (n / 2)) for n in (number, below)
             )
             extent = self.spacing * self.grid.shape
             sigmas = _BLUR * np.sqrt(edge**2 - before**2) * finer.shape[1:] / extent
@@ -122,11 +123,11 @@ class Scan:
 
 
 def known_smoothed(images: Array, sigmas: Array, shape: Sequence[int] | None = None) -> Array:
-    """As `smoothed`, among the voxels that have a value; NaN where those are the lesser part."""
+    """As `smoothed`, among the voxels that have a value (from 0 up); NaN where those are the lesser part."""
     if not np.isnan(images.min()):
         return smoothed(images, sigmas, shape)
     known = smoothed(np.isfinite(images), sigmas, shape)
-    return smoothed(np.nan_to_num(images), sigmas, shape) / np.where(known >= 0.5, known, np.float32("nan"))
+    return smoothed(np.fmax(images, 0), sigmas, shape) / np.where(known >= 0.5, known, np.float32("nan"))
 
 
 @dataclass(frozen=True, eq=False)

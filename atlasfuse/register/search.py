@@ -12,6 +12,7 @@ from atlasfuse.register.view import View
 from atlasfuse.runtime.jit.simd import LANES
 
 TURNS = 12  # in the plane of the slices
+SCALES = 0.7, 0.85, 1.2, 1.4
 ACROSS = 11  # voxels across the structures
 SAMPLES = 150  # of the template's voxels
 TARGET_VOXELS = 60_000
@@ -26,19 +27,30 @@ def header_start(target: Scan, atlas: Scan) -> Array:
     return matrix
 
 
+def centred(target: Scan, atlas: Scan) -> Array:
+    """The headers' matrix, shifted so that the centres of the two scans meet."""
+    matrix, centres = (
+        header_start(target, atlas),
+        [(np.array(scan.grid.shape) - 1) / 2 for scan in (target, atlas)],
+    )
+    matrix[:3, 3] = centres[1] - matrix[:3, :3] @ centres[0]
+    return matrix
+
+
 def poses(target: Scan, atlas: Scan, *, widely: bool) -> list[Array]:
     """The headers' own, then turns in the plane of the slices; `widely`, other turns and sizes too."""
     header = header_start(target, atlas)
     # Slices are across the axis of the longest edge, unless the voxels are nearly cubes.
     edges = np.where(target.spatial, target.spacing, np.inf)
     axis = int(edges.argmax()) if edges.max() > 1.5 * np.median(edges) or not target.spatial.all() else 0
-    found = [_turned(header, target, axis, 360 * turn / TURNS) for turn in range(TURNS)]
+    turns = [360 * turn / TURNS for turn in range(TURNS)]
+    found = [_turned(header, target, axis, turn) for turn in turns]
     if widely:
         others = [other for other in range(3) if other != axis and target.spatial.all()]
-        found += [
-            _turned(header, target, other, angle) for other in others for angle in (-30, 30, -90, 90, 180)
-        ]
-        found += [_turned(header, target, axis, 0, scale) for scale in (0.7, 1.4)]
+        found += [_turned(header, target, other, angle) for other in others for angle in (-30, 30, -90, 90)]
+        if others:  # with the slices in the opposite order
+            found += [_turned(_turned(header, target, others[0], 180), target, axis, turn) for turn in turns]
+        found += [_turned(header, target, axis, 0, scale) for scale in SCALES]
     return found
 
 

@@ -113,6 +113,12 @@ class Transform:
         shifts = filtered(self.shifts, [*map(Band.of, map(interpolation, positions, self.nodes))])
         return Transform(self.matrix, shifts / per_axis(np.diag(to_own)[:3]), lattice)
 
+    def about(self, matrix: Array) -> Transform:
+        """The same map on the nodes, with another matrix and the displacements that this leaves."""
+        change = self.lattice @ np.linalg.solve(matrix, self.matrix) @ np.linalg.inv(self.lattice)
+        nodes = np.indices(self.nodes, np.float32)
+        return Transform(matrix, mapped(change, nodes + self.shifts) - nodes, self.lattice)
+
     def followed_by(self, other: Transform) -> Transform:
         """This map and then `other`, on the nodes of this one."""
         to_other = self.after(np.linalg.inv(self.lattice)).then(other.lattice)

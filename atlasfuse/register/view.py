@@ -11,7 +11,7 @@ from atlasfuse.register.scan import Lattice, Scan
 from atlasfuse.register.transform import Transform
 from atlasfuse.register.zone import Zone
 
-GUIDANCE = 0.7  # the weight of the other atlases' labels, beside 1 for the images
+GUIDANCE = 0.35  # the weight of the other atlases' labels, beside 1 for the images
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,7 @@ class View:
     atlas: Scan
     zone: Zone
     guide: Guide | None = None
+    detail: float = 1  # a factor on the number of voxels across the structures, in block matching
 
     def described(self, transform: Transform | None, lattice: Lattice, *, slopes: bool = False) -> Array:
         """Descriptors on a lattice of the target: the atlas's through `transform`, or else the target's."""

@@ -52,16 +52,20 @@ def test_segment_equals_register_then_fuse_and_registers_nothing_twice(case, atl
     assert any("Atlas blank" in warning for warning in provenance["warnings"])
 
 
-def test_itk_reproduces_the_warped_image_from_the_transforms(case):
-    affine = sitk.ReadTransform(case / "set/transforms/a_affine.tfm")
+def share_that_itk_reproduces(case, folder, name):
+    affine = sitk.ReadTransform(folder / f"transforms/{name}_affine.tfm")
     warp = sitk.DisplacementFieldTransform(
-        sitk.ReadImage(case / "set/transforms/a_warp.nii.gz", sitk.sitkVectorFloat64)
+        sitk.ReadImage(folder / f"transforms/{name}_warp.nii.gz", sitk.sitkVectorFloat64)
     )
     moving = sitk.ReadImage(case / "atlases/images/a.nii.gz", sitk.sitkFloat32)
     both = sitk.CompositeTransform([affine, warp])
     theirs = sitk.Resample(moving, sitk.ReadImage(case / "target.nii.gz"), both, sitk.sitkLinear, np.nan)
-    ours = open_image(case / "set/images/a.nii.gz").read().array
-    assert np.isclose(sitk.GetArrayFromImage(theirs).T, ours, atol=0.1, equal_nan=True).mean() > 0.9999
+    ours = open_image(folder / f"images/{name}.nii.gz").read().array
+    return np.isclose(sitk.GetArrayFromImage(theirs).T, ours, atol=0.1, equal_nan=True).mean()
+
+
+def test_itk_reproduces_the_warped_image_from_the_transforms(case):
+    assert share_that_itk_reproduces(case, case / "set", "a") > 0.9999
 
 
 def test_the_set_opens_as_a_folder_and_by_its_manifest(case):
@@ -117,3 +121,30 @@ def test_masks_and_channels_survive_the_written_set(tmp_path, atlasfuse):
     atlasfuse("fuse", *target, "--atlases", "set", "--method", "lwv", "-o", "x.seg.nrrd", cwd=tmp_path)
     atlasfuse("segment", *unregistered, "--method", "lwv", "-o", "y.seg.nrrd", cwd=tmp_path)
     assert (tmp_path / "x.seg.nrrd").read_bytes() == (tmp_path / "y.seg.nrrd").read_bytes()
+
+
+def test_the_transforms_of_a_mirrored_atlas_lead_to_its_own_file(case, atlasfuse, tmp_path):
+    atlasfuse(
+        "register",
+        "--target",
+        case / "target.nii.gz",
+        "--atlases",
+        case / "atlases",
+        "--mirror",
+        "-o",
+        tmp_path / "set",
+    )
+    assert [atlas.subject for atlas in open_atlases(tmp_path / "set/atlases.csv")] == ["a", "b", "a", "b"]
+    assert share_that_itk_reproduces(case, tmp_path / "set", "a_mirrored") > 0.9999
+
+
+def test_batch_gives_each_target_its_own_mask(tmp_path, atlasfuse):
+    write_set(tmp_path / "atlases", ["a"])
+    write_set(tmp_path / "targets", ["p", "q"], 7)
+    for name, value in ("p", 1), ("q", 0):
+        grid = open_image(tmp_path / f"targets/images/{name}.nii.gz").grid
+        write_volume(tmp_path / f"masks/{name}.nii.gz", Volume(np.full(grid.shape, value, np.uint8), grid))
+    words = "--targets", "targets", "--atlases", "atlases", "--target-mask", "masks", "--method", "mv"
+    atlasfuse("batch", *words, "-o", "out", cwd=tmp_path, status=1)
+    assert (tmp_path / "out/p.nii.gz").exists()
+    assert "q.nii.gz marks no voxel" in (tmp_path / "out/summary.csv").read_text("utf-8")

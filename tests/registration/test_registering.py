@@ -9,7 +9,7 @@ from atlasfuse import api
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map
 from atlasfuse.core.structures import Segmentation, Structure
-from atlasfuse.core.volume import Volume, in_memory
+from atlasfuse.core.volume import Grid, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, collected_warnings
 from atlasfuse.io import store
 from atlasfuse.io.atlas_sets import open_atlases
@@ -92,6 +92,19 @@ def test_an_atlas_that_strays_is_brought_back_by_the_others(monkeypatch):
     )
     assert [each["retried"] for each in notes["atlases"]] == [True, False, False, False]
     assert dice(labels_of(found.atlases[0]), LABELS.array) > 0.95
+
+
+def test_a_stripped_atlas_keeps_off_the_skin_of_a_whole_head():
+    random, places = np.random.default_rng(0), np.indices((56, 56, 56)) - 27.5
+    radius = np.linalg.norm(places / np.reshape([1, 1.1, 0.9], (3, 1, 1, 1)), axis=0)
+    tissue = 100 + 300 * ndimage.gaussian_filter(random.normal(size=radius.shape), 2)
+    skull = np.interp(radius, (19, 20, 21, 23, 24), (10, 10, 200, 200, 0)) + random.normal(0, 2, radius.shape)
+    grid, brain = Grid(radius.shape, np.diag([3.0, 3, 3, 1])), radius < 19
+    head, labels = Volume(np.where(brain, tissue, skull), grid), Volume(brain.astype(np.uint8), grid)
+    stripped = Volume(tissue * brain, grid)
+    for atlas, target in (stripped, head), (head, stripped):
+        [found] = register([as_atlas("a", *moved((atlas, labels), motion(scale=1.15)))], target)
+        assert dice(labels_of(found), labels.array) > 0.95
 
 
 def test_a_target_mask_chooses_between_two_likenesses(tmp_path):
@@ -209,15 +222,15 @@ def test_the_work_folder_follows_content_and_options_and_mends_itself(tmp_path):
         return len(list(tmp_path.rglob("*.npz")))
 
     image, labels = subject(1)
-    assert count(as_atlas("a", image, labels)) == 4
-    assert count(as_atlas("renamed", restored(image, (2, 1, 0), (0,)), labels)) == 4
-    assert count(as_atlas("a", image, labels), resolution=12) == 5
-    assert count(as_atlas("a", *subject(2))) == 9
+    steps = count(as_atlas("a", image, labels))
     sizes = {file: file.stat().st_size for file in tmp_path.rglob("*.npz")}
+    assert count(as_atlas("renamed", restored(image, (2, 1, 0), (0,)), labels)) == steps
+    assert count(as_atlas("a", image, labels), resolution=12) == steps + 1
+    assert count(as_atlas("a", *subject(2))) == 2 * steps + 1
     for file in sizes:
         file.write_bytes(file.read_bytes()[:100])
     count(as_atlas("a", image, labels))
-    assert sum(file.stat().st_size == size for file, size in sizes.items()) == 4
+    assert {file: file.stat().st_size for file in sizes} == sizes
 
 
 def test_selection_keeps_the_most_similar_and_deforms_no_other(tmp_path):
