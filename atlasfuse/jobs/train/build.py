@@ -61,7 +61,8 @@ class Builder:
         records = self._judged(draft, trials, plain, kept.facts["trials"] if kept else [])
         del trials
         structures = self._structures(records)
-        if course and len(known) < len(shop.atlases):
+        # A network without weight would gain none by training on, for nothing would be left to try it on.
+        if course and len(known) < len(shop.atlases) and any(own["weight"] for own in structures):
             log.info("Training the network on all atlases.")
             weights = course.stage(sound, FIRST_SHARE if kept else 1 - FIRST_SHARE, self._seconds(1), weights)
         parts = {**template.parts, **final, **({"network": weights} if weights else {})}
@@ -101,10 +102,12 @@ class Builder:
         """Each scan is labelled with the weights that the others teach, so that its Dice is honest."""
         panels = [trial.panels(draft) for trial in trials]
         outcomes = [trial.outcomes(own) for trial, own in zip(trials, panels, strict=True)]
-        records = []
+        records, labels = [], [*self.shop.structures]
+        overall = learn_weights([*map(_outcomes, earlier), *outcomes], labels)
         for number, trial in enumerate(trials):
             others = [*map(_outcomes, earlier), *outcomes[:number], *outcomes[number + 1 :]]
-            final = trial.weighed(panels[number], learn_weights(others, [*self.shop.structures]))
+            weights = learn_weights(others, labels) if others and any(overall.values()) else overall
+            final = trial.weighed(panels[number], weights)
             rows = final.rows()
             missing = {"dice": None, "by_atlases": None, "hd95": None, "assd": None}
             structures = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +15,28 @@ from atlasfuse.core.library import Part
 from atlasfuse.core.scores import ABSTAIN, CODE
 from atlasfuse.core.structures import Atlas
 from atlasfuse.core.volume import Volume
+from atlasfuse.errors import log
 from atlasfuse.io.library_scans import read_part, write_part
 from atlasfuse.io.store import fingerprint, remembered
 from atlasfuse.jobs.train.workshop import Training, Workshop
 from atlasfuse.learn import network
+from atlasfuse.runtime.workers import Workers
 
 FIRST_SHARE = 0.4  # of the steps, for the network that goes on trial
+
+
+class _Lines:
+    """Progress where there is no bar, as in a cluster's log: a line for each fifth of the way."""
+
+    def __init__(self) -> None:
+        self.first: tuple[int, float] | None = None
+        self.fifths = 0
+
+    def __call__(self, _: str, done: int, total: int) -> None:
+        start, then = self.first = self.first or (done, time.monotonic())
+        if start < done < total and 5 * done // total > self.fifths:
+            self.fifths, left = 5 * done // total, (time.monotonic() - then) * (total - done) / (done - start)
+            log.info("%d%% of this stage is done, and %.1f minutes are left.", 100 * done // total, left / 60)
 
 
 def label_groups(shop: Workshop) -> list[list[int]]:
@@ -69,7 +86,7 @@ class Course:
                 start=network.Model(plan, start) if start else None,
                 resume=read_part(checkpoint) if checkpoint.exists() else None,
                 checkpoint=lambda arrays: write_part(checkpoint, arrays),
-                workers=self.shop.workers,
+                workers=Workers(self.shop.workers.threads, self.shop.workers.progress or _Lines()),
             ).weights
 
         return remembered(self.shop.folder, key, compute)

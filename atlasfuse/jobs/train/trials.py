@@ -35,7 +35,7 @@ def held_out(shop: Workshop, candidates: Sequence[Atlas], count: int | None = No
     people = len({atlas.subject for atlas in shop.atlases})
     count = min(count or round(people / 4), _MOST_HELD_OUT) * (people >= FEWEST_PEOPLE)
     chosen: list[Atlas] = []
-    for atlas in sorted(candidates, key=lambda atlas: -len(shop.present[atlas])):
+    for atlas in sorted(candidates, key=lambda a: (a.name.endswith("_mirrored"), -len(shop.present[a]))):
         others = shop.without([*chosen, atlas])
         spared = set().union(*(shop.present[each] for each in others)) == shop.structures.keys()
         if len(chosen) < count and spared and atlas.subject not in {each.subject for each in chosen}:
