@@ -15,7 +15,7 @@ from atlasfuse.quality.calibration import uncalibrated
 WEIGHTS = np.linspace(0, 1, 6)  # that are tried
 _DEFAULT, _MOST = 0.53, 0.8  # above a half, for the final network has seen more than the one on trial
 _PER_LEAD = 3  # how the default follows the network's lead in Dice over the atlases
-_PULL = 0.15  # the Dice that one scan must gain to move a weight by 1, growing with the square
+_PULL = 0.25  # the Dice that one scan must gain to move a weight by 1, growing with the square
 _FAR_BEHIND = 0.03  # in Dice: such a network must show a gain to be used at all
 _OTHERS = 3  # scans that all structures together count for, beside those of one
 _NO_OFFSET = 1  # scans that speak for the uncalibrated estimate
