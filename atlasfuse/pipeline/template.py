@@ -13,9 +13,10 @@ from atlasfuse.errors import log
 from atlasfuse.pipeline.registration import Registration, register_all
 from atlasfuse.pipeline.transform_cache import remembered
 from atlasfuse.register.contrast import SAME
-from atlasfuse.register.pair import Fit, Pair
+from atlasfuse.register.pair import FAILED, Fit, Pair
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
+from atlasfuse.register.stripped import erased_too, without_erased
 from atlasfuse.register.transform import Transform
 from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
@@ -48,7 +49,12 @@ def fit_template(target: Scan, library: Library, alignment: Alignment) -> Fit:
         zone = Zone.of(atlas.labels.read(), scan)
         assert zone
         pair = Pair(target, scan, zone)
-        return pair.deform(pair.settle(pair.place().transform.matrix).transform, alignment.resolution)
+        placed = pair.place().transform
+        if without_erased(Scan.of(atlas.images, atlas.coverage), zone) and not erased_too(
+            target, zone, placed
+        ):
+            return FAILED  # the outline of stripped atlases would settle on the target's skin
+        return pair.deform(pair.settle(placed.matrix).transform, alignment.resolution)
 
     return remembered(
         alignment.work, lambda: (target.digest, scan.digest, key, alignment.resolution), compute
@@ -67,7 +73,7 @@ def register_library(
     if library is None or select or library.facts["template"]["route"] == DIRECT:
         return register_all(target, atlases, alignment, select, workers)
     facts, fit = library.facts["template"], fit_template(target, library, alignment)
-    if fit.similarity < _OF_USUAL * facts["similarity"] or min(fit.polarities) < SAME:
+    if fit.similarity <= _OF_USUAL * facts["similarity"] or min(fit.polarities) < SAME:
         log.info("The target is unlike the library's template, so each atlas is registered to it anew.")
         return register_all(target, atlases, alignment, select, workers)
 

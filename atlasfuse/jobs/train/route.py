@@ -38,7 +38,7 @@ def choose_route(
         return draft, []
     fits = [fit_template(Scan.of(atlas.images), draft, Alignment(shop.folder)) for atlas in plain]
     usual = {**draft.facts["template"], "similarity": float(np.median([fit.similarity for fit in fits]))}
-    for route in ROUTES:
+    for route in ROUTES if len(plain) > 1 else [DIRECT]:  # one scan cannot show that nothing is lost
         library = replace(draft, facts={**draft.facts, "template": {**usual, "route": route}})
         trials, losses = [], []
         for atlas, dice in plain.items():
