@@ -92,7 +92,8 @@ class _Steps:
             each.bare = without_erased(each.scan, each.zone)
             each.affine = self._fit(each, "place", Pair.place)
             if each.bare and erased_too(self.target, each.zone, each.affine.transform):
-                each.bare = None
+                each.bare, matrix = None, each.affine.transform.matrix
+                each.affine = self._fit(each, "place near", lambda pair: pair.place_near(matrix))
             elif each.bare:  # with no outline to go by, its size is hard to find
                 each.detail = 1.5
                 each.affine = self._fit(each, "place widely", lambda pair: pair.place(widely=True))

@@ -10,7 +10,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.register.filters import smoothed
-from atlasfuse.register.matching import BARRED, STRETCH, correlate, propagate
+from atlasfuse.register.matching import BARRED, LEVELS, STRETCH, correlate, in_bytes, propagate
 from atlasfuse.register.scan import Lattice
 from atlasfuse.register.transform import Transform, cells, mapped, per_axis, scaling
 from atlasfuse.register.view import View
@@ -110,10 +110,10 @@ def block_scores(template: Array, scene: Array, sides: Array, radii: Array) -> A
 
     counts, spans = template.shape[1:] // sides, 2 * radii[:2] + 1
     split = template.reshape(-1, *np.stack([counts, sides], 1).ravel()).transpose(1, 3, 5, 0, 2, 4, 6)
-    weights = np.ascontiguousarray(split).reshape(counts.prod(), -1)
+    weights = np.divide(split, LEVELS, order="C").reshape(counts.prod(), -1)
     taps = (np.arange(len(scene))[:, None] * scene[0].size + offsets(sides)).ravel()
     scores = np.empty((len(weights), spans.prod(), LANES), np.float32)
-    flat = np.append(scene, np.zeros(LANES, np.float32))
+    flat = np.append(in_bytes(scene), np.zeros(LANES, np.int8))
     correlate(flat, offsets(counts, sides), taps, weights, offsets([*spans, 1]), scores)
     return scores.reshape(*counts, *spans, LANES)
 

@@ -25,7 +25,7 @@ RATE = 0.7  # the length of the first steps, in voxels
 MOMENTUM, FORGETTING = 0.6, 0.1  # of Adam's two running means
 DAMPING = 1.5  # of the typical force: weaker ones take shorter steps
 NOISE = 5e-6  # a variance that means nothing, in images from 0 to 1
-STEPS, WORK = (12, 24), 2e6  # as many steps as visit so many voxels, within these bounds
+STEPS, WORK = (10, 20), 1.4e6  # as many steps as visit so many voxels, within these bounds
 REACH = 0.13, 8  # a share of the structures' size, but at most so many voxels
 
 

@@ -1,17 +1,29 @@
 """The kernels of the discrete steps: scores of many shifts at once, and belief propagation among blocks."""
 
+from typing import Annotated
+
+import numpy as np
+
 from atlasfuse.runtime.arrays import Array
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import LANES, Vector, if_greater, largest, load, multiply_add, splat, store
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_3d, f32_4d, i64_1d
 
+i8_1d = Annotated[Array, np.int8, 1]
+
+LEVELS = 100  # of a scene in bytes, for a value of 1
 BARRED = -1e30  # the score of a shift that may not be taken
 STRETCH = 2  # the most by which the shifts of neighbouring blocks may differ, in voxels along each axis
 
 
+def in_bytes(scene: Array) -> Array:
+    """Floats would make every load cross a cache line, which halves the speed."""
+    return np.rint(np.clip(scene * np.float32(LEVELS), -127, 127)).astype(np.int8)
+
+
 @kernel
 def correlate(
-    image: f32_1d, origins: i64_1d, taps: i64_1d, weights: f32_2d, rows: i64_1d, out: f32_3d
+    image: i8_1d, origins: i64_1d, taps: i64_1d, weights: f32_2d, rows: i64_1d, out: f32_3d
 ) -> None:
     """out[b, r, i] is the sum over t of weights[b, t] image[origins[b] + taps[t] + rows[r] + i]."""
     last = rows.size - 1

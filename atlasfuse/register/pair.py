@@ -55,8 +55,11 @@ class Pair(View):
             starts.append(framed)
         tried = [self._match(TRIAL, Transform(matrix)) for matrix in starts]
         best = max(tried, key=lambda matches: matches.score * (HEADER_BONUS if matches is tried[0] else 1))
-        moved = best.deformed().about(best.affine(self.target.spacing))
-        return Fit(moved, self.similarity(moved))
+        return self._placed(best)
+
+    def place_near(self, matrix: Array) -> Fit:
+        """As `place`, without the search."""
+        return self._placed(self._match(TRIAL, Transform(matrix)))
 
     def shift(self) -> Array:
         """The headers' matrix, shifted to match best and not turned."""
@@ -114,6 +117,10 @@ class Pair(View):
         ab, aa, bb = (float((product.sum(0) * weights).sum()) for product in (a * b, a * a, b * b))
         chance = min(2 / math.sqrt(count), 0.99)
         return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
+
+    def _placed(self, matches: Matches) -> Fit:
+        moved = matches.deformed().about(matches.affine(self.target.spacing))
+        return Fit(moved, self.similarity(moved))
 
     def _match(self, blocks: Blocks, start: Transform) -> Matches:
         return blocks.match(self, self._lattice(start, 0.2, blocks.across * self.detail), start)

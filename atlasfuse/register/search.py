@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.register.matching import correlate
+from atlasfuse.register.matching import correlate, in_bytes
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, mapped_box, scaling, sizes_of, start_of, whole
 from atlasfuse.register.view import View
@@ -14,7 +14,7 @@ from atlasfuse.runtime.jit.simd import LANES
 TURNS = 12  # in the plane of the slices
 SCALES = 0.7, 0.85, 1.2, 1.4
 ACROSS = 11  # voxels across the structures
-SAMPLES = 150  # of the template's voxels
+SAMPLES = 120  # of the template's voxels
 TARGET_VOXELS = 60_000
 REACH = 0.3
 
@@ -81,7 +81,7 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
     )
     visited = np.array(lattice.shape) + 2 * beyond
     scene = np.pad(
-        view.scene(lattice, slopes=True),
+        in_bytes(view.scene(lattice, slopes=True)),
         [(0, 0), *zip(radii + beyond, radii + beyond + [0, 0, LANES], strict=True)],
     )
     rows = np.ravel_multi_index(

@@ -63,6 +63,7 @@ def test_descriptors_follow_their_definition_and_ignore_inversion():
 def test_block_scores_are_dot_products():
     random, sides, radii = np.random.default_rng(0), np.array([1, 2, 3]), np.array([1, 2, 3])
     template, scene = random.random((2, 2, 4, 6), np.float32), random.random((2, 4, 8, 12), np.float32)
+    scene = scene.round(2)  # as bytes hold it
     scores = block_scores(template, scene, sides, radii)
     for block, shift in itertools.product(np.ndindex(2, 2, 2), np.ndindex(3, 5, 7)):
         first, second = (
