@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import structure_key
@@ -22,6 +22,7 @@ ASTRAY = 0.7  # of their agreement with the others
 FAILING = 0.62  # of their similarity
 LEAST_SIMILARITY = 0.25
 _CLEARLY_BETTER = 1.15  # a factor between two similarities
+FIRMLY = 1.5  # the weight of the guide for an atlas that strays
 _QUORUM = 3  # fewer atlases cannot outvote one that strays
 
 
@@ -36,6 +37,7 @@ class Registration:
     zone: Zone | None = None
     names: frozenset[str] = frozenset()  # of its structures, if it knows them by name
     digest: str = ""
+    placed: float = 0  # the similarity after a plain search, if there was one
     affine: Fit = FAILED
     guide: Guide | None = None
     final: Fit | None = None  # None if it is left out
@@ -91,6 +93,7 @@ class _Steps:
             each.digest = each.scan.digest + each.zone.digest
             each.bare = without_erased(each.scan, each.zone)
             each.affine = self._fit(each, "place", Pair.place)
+            each.placed = 0 if each.bare else each.affine.similarity
             if each.bare and erased_too(self.target, each.zone, each.affine.transform):
                 each.bare, matrix = None, each.affine.transform.matrix
                 each.affine = self._fit(each, "place near", lambda pair: pair.place_near(matrix))
@@ -108,7 +111,8 @@ class _Steps:
 
     def settle(self, each: Registration, astray: bool) -> None:
         if astray:
-            again, each.retried = self._fit(each, "place widely", lambda pair: pair.place(widely=True)), True
+            again = self._fit(each, "follow", lambda pair: replace(pair, guidance=FIRMLY).place(widely=True))
+            each.retried = True
             if again.similarity * _CLEARLY_BETTER**2 >= each.affine.similarity:
                 each.affine = again
             else:  # the images speak against the others, so its labels may be what is odd

@@ -19,7 +19,7 @@ from atlasfuse.runtime.jit.simd import LANES, aligned
 SIDE = 4  # of a block, in voxels
 ANCHOR = 1e-4  # the cost of a shift, per squared voxel: a block that sees nothing stays where it is
 TRUST = 0.6  # in messages, which on a grid come round again
-RIDGE = 0.02
+RIDGE = 0.08  # the share of the blocks' spread with which an affine keeps to its start
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,10 @@ from atlasfuse.runtime.jit.types import f32_2d
 
 # Standard deviations of smoothing.
 WINDOW = 0.0, 0.4  # in nodes: widens each node's window, at the last level and at the others
-FLUID = 3.0  # in voxels: of each step
+FLUID = 3.0, 2.0  # in voxels: of each step, and where the structures are over FINE voxels across
 ELASTIC = 0.7  # in voxels: of the whole field, after each step
-RATE = 0.7  # the length of the first steps, in voxels
+FINE = 64
+RATE = 0.9  # the length of the first steps, in voxels
 MOMENTUM, FORGETTING = 0.6, 0.1  # of Adam's two running means
 DAMPING = 1.5  # of the typical force: weaker ones take shorter steps
 NOISE = 5e-6  # a variance that means nothing, in images from 0 to 1
@@ -39,7 +40,7 @@ class Level:
 
     def __init__(self, view: View, lattice: Lattice, start: Transform, *, last: bool) -> None:
         target, atlas, zone = view.target, view.atlas, view.zone
-        self.lattice = lattice
+        self.lattice, self.fluid = lattice, FLUID[bool(zone.size > FINE * lattice.edge)]
         # Thick slices are far enough apart for a node each.
         stride = np.where(target.spatial & (lattice.spacing < 1.5 * lattice.edge), 2, 1)
         nodes = np.array(lattice.shape) // stride + (stride > 1)
@@ -123,7 +124,7 @@ class Level:
         stepping = Mapping(np.eye(4), np.eye(3), update, all_rows(np.eye(4), self.start.nodes))
         ratio, steps = edge / self.spacing, int(np.clip(WORK / math.prod(self.lattice.shape), *STEPS))
         for done in range(steps):
-            forces = smoothed(self.forces(shifts), FLUID * ratio).reshape(3, -1)
+            forces = smoothed(self.forces(shifts), self.fluid * ratio).reshape(3, -1)
             floor = floor or DAMPING**2 * float(np.square(forces[:, ::7]).mean()) + 1e-20
             lengths = RATE * min(1, 2 * (steps - done) / steps) * ratio
             scales, forgetting = edge / self.lattice.spacing, max(1 / (done + 1), FORGETTING)

@@ -16,15 +16,13 @@ from atlasfuse.register.search import best_shifts, centred, header_start, poses
 from atlasfuse.register.transform import Transform, mapped_box, scaling, whole
 from atlasfuse.register.view import View
 
-TRIAL = Blocks(across=16, radius=4, stiffness=0.3, reach=0.3)  # of each place that the search proposes
-AFFINE = (
-    Blocks(across=16, radius=3, stiffness=0.3, reach=0.3),
-    Blocks(across=22, radius=3, stiffness=0.3, reach=0.3),
-)
-ELASTIC = (Blocks(across=22, radius=4, stiffness=0.2, reach=0.2),)
+# Longer shifts in the trial of a place would let an atlas shrink onto a part of its structures.
+TRIAL = Blocks(across=16, radius=2, stiffness=0.3, reach=0.5)
+AFFINE = Blocks(across=20, radius=3, stiffness=0.3, reach=0.3)
+ELASTIC = Blocks(across=22, radius=4, stiffness=0.2, reach=0.2)
 CANDIDATES = 2  # beside the place at the headers' orientation
-HEADER_BONUS = 1.05
-FINEST_VOXELS = 6_000_000
+HEADER_BONUS = 1.05  # so that nearly symmetric anatomy is not turned round
+FINEST_VOXELS = 6_000_000  # at most
 FINEST_ACROSS, COARSEST_ACROSS = 170, 20  # voxels across the structures, in gradient ascent
 _JUDGED_ACROSS = 24
 
@@ -54,8 +52,9 @@ class Pair(View):
         if np.linalg.norm((framed - header[1])[:3, 3] * self.atlas.spacing) > self.zone.size / 5:
             starts.append(framed)
         tried = [self._match(TRIAL, Transform(matrix)) for matrix in starts]
-        best = max(tried, key=lambda matches: matches.score * (HEADER_BONUS if matches is tried[0] else 1))
-        return self._placed(best)
+        merits = [matches.score * self._seen(matches.affine(self.target.spacing)) for matches in tried]
+        merits[0] *= HEADER_BONUS
+        return self._placed(tried[int(np.argmax(merits))])
 
     def place_near(self, matrix: Array) -> Fit:
         """As `place`, without the search."""
@@ -64,21 +63,18 @@ class Pair(View):
     def shift(self) -> Array:
         """The headers' matrix, shifted to match best and not turned."""
         [(_, matrix)] = best_shifts(self, [header_start(self.target, self.atlas)])
-        for blocks in (TRIAL, *AFFINE, *ELASTIC):
+        for blocks in (TRIAL, AFFINE, ELASTIC):
             matrix = matrix @ scaling(1, -self._match(blocks, Transform(matrix)).mean_shift())
         return matrix
 
     def settle(self, matrix: Array) -> Fit:
         """The affine that matches blocks best."""
-        for blocks in AFFINE:
-            matrix = self._match(blocks, Transform(matrix)).affine(self.target.spacing)
+        matrix = self._match(AFFINE, Transform(matrix)).affine(self.target.spacing)
         return Fit(Transform(matrix), self.similarity(Transform(matrix)))
 
     def deform(self, start: Transform, resolution: float | None = None) -> Fit:
         """Large movements by blocks, and then all that `refine` does."""
-        for blocks in ELASTIC:
-            start = self._match(blocks, start).deformed()
-        return self.refine(start, resolution)
+        return self.refine(self._match(ELASTIC, start).deformed(), resolution)
 
     def refine(self, transform: Transform, resolution: float | None = None, levels: int = 8) -> Fit:
         """Gradient ascent on at most `levels` ever finer lattices, down to voxels of `resolution` mm."""
@@ -120,7 +116,13 @@ class Pair(View):
 
     def _placed(self, matches: Matches) -> Fit:
         moved = matches.deformed().about(matches.affine(self.target.spacing))
-        return Fit(moved, self.similarity(moved))
+        return Fit(moved, round(self.similarity(moved) * self._seen(moved.matrix), 6))
+
+    def _seen(self, matrix: Array) -> float:
+        """A factor that discounts structures that lie beyond the target, since a part matches more easily."""
+        to_target = Transform(np.linalg.solve(matrix, self.zone.lattice.matrix))
+        inside = to_target.lands_in(self.target.grid.shape, whole(self.zone.lattice.shape))
+        return math.sqrt(inside[self.zone.distance == 0].mean())
 
     def _match(self, blocks: Blocks, start: Transform) -> Matches:
         return blocks.match(self, self._lattice(start, 0.2, blocks.across * self.detail), start)

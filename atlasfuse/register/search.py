@@ -15,8 +15,8 @@ TURNS = 12  # in the plane of the slices
 SCALES = 0.7, 0.85, 1.2, 1.4
 ACROSS = 11  # voxels across the structures
 SAMPLES = 120  # of the template's voxels
-TARGET_VOXELS = 60_000
-REACH = 0.3
+TARGET_VOXELS = 60_000  # at most
+REACH = 0.5  # around the structures, as a share of their size
 
 
 def header_start(target: Scan, atlas: Scan) -> Array:

@@ -11,8 +11,6 @@ from atlasfuse.register.scan import Lattice, Scan
 from atlasfuse.register.transform import Transform
 from atlasfuse.register.zone import Zone
 
-GUIDANCE = 0.35  # the weight of the other atlases' labels, beside 1 for the images
-
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -21,6 +19,7 @@ class View:
     zone: Zone
     guide: Guide | None = None
     detail: float = 1  # a factor on the number of voxels across the structures, in block matching
+    guidance: float = 0.35  # the weight of the guide, beside 1 for the images
 
     def described(self, transform: Transform | None, lattice: Lattice, *, slopes: bool = False) -> Array:
         """Descriptors on a lattice of the target: the atlas's through `transform`, or else the target's."""
@@ -29,11 +28,13 @@ class View:
 
     def scene(self, lattice: Lattice, *, slopes: bool = False) -> Array:
         scene = self.described(None, lattice, slopes=slopes)
-        return np.concatenate([self.guide.scene(lattice) * GUIDANCE**0.5, scene]) if self.guide else scene
+        return (
+            np.concatenate([self.guide.scene(lattice) * self.guidance**0.5, scene]) if self.guide else scene
+        )
 
     def template(self, transform: Transform, lattice: Lattice, *, slopes: bool = False) -> Array:
         template = self.described(transform, lattice, slopes=slopes)
         if not self.guide:
             return template
         labels = self.guide.template(self.zone.sketch, transform.after(lattice.matrix), lattice.shape)
-        return np.concatenate([labels * GUIDANCE**0.5, template])
+        return np.concatenate([labels * self.guidance**0.5, template])
