@@ -64,6 +64,7 @@ def fuse(
     opinion: PathLike | None = None,
     channel_labels: Sequence[int] | None = None,
     register: bool = False,
+    same_subject: bool = False,
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -75,7 +76,9 @@ def fuse(
     first registered to the target, as `atlasfuse segment` does. Those of a library always are.
     """
     settings = {name: value for name in vars(Alignment()) if (value := options.pop(name, None))}
-    register = register or (isinstance(atlases, str | os.PathLike) and is_library(Path(atlases)))
+    register = (
+        register or same_subject or (isinstance(atlases, str | os.PathLike) and is_library(Path(atlases)))
+    )
     if settings and not register:
         raise UsageError(f"{next(iter(settings))} is for register=True.")
     recipe = Recipe(method, mrf, refine, preset, options, select)
@@ -87,11 +90,14 @@ def fuse(
         listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
     )
     request = replace(request, opinion=Path(opinion) if opinion else None, channel_labels=channel_labels)
-    return run(
-        Job(request.open(), Workers(threads, progress), Alignment(**settings) if register else None),
-        recipe,
-        force=force,
-    )
+    inputs = replace(request, same_subject=same_subject).open()
+    if same_subject:
+        from atlasfuse.jobs.replan import Replan
+
+        replan = Replan.of(inputs, recipe, force=force)
+        inputs, recipe = replan.inputs, replan.recipe
+    job = Job(inputs, Workers(threads, progress), Alignment(**settings) if register else None)
+    return run(job, recipe, force=force)
 
 
 def train(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import blobs, head, like, save
+from cases import blobs, head, like, mean_dice, save
 from click.testing import CliRunner
 
 import atlasfuse as api
@@ -117,3 +117,13 @@ def test_python_takes_tables_and_names():
     everywhere = like(target, np.ones(target.grid.shape, np.uint8))
     result = api.fuse(target, atlases, method="mv", label_table="names.csv", exclude={"gland": everywhere})
     assert result.segmentation.structures[1].name == "Gland" and 1 not in result.labels.array
+
+
+def test_python_carries_a_patients_own_target_volume():
+    target, truth, _ = head()
+    earlier = api.Segmentation(
+        truth.grid, (like(truth, 1 * (truth.array == 1).view("u1")),), {1: api.Structure("GTV")}, True
+    )
+    result = api.fuse(like(target, np.roll(target.array, 2, 0)), [(target, earlier)], same_subject=True)
+    assert mean_dice(result.labels.array, np.roll(earlier.layers[0].array, 2, 0)) > 0.95
+    assert not result.quality["structures"][0]["review"]

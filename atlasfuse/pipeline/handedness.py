@@ -21,9 +21,9 @@ from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
 
 SUSPECT_TURN = 135  # degrees; only so large a turn can exchange left and right
-_AT_FIRST, _AT_MOST = 2, 7  # atlases that are tried both ways
+_AT_FIRST, _ENOUGH, _AT_MOST = 2, 4, 7  # atlases that are tried both ways
 _LEVEL = 1.08  # similarities within this factor say nothing
-_CLEARLY, _CLEARLY_FOR_FEW = 1.15, 1.4
+_CLEARLY, _BEYOND_DOUBT = 1.15, 1.4
 _REMEDY = "It may be stored mirrored, upside down or back to front under its header: check a landmark"
 
 
@@ -53,9 +53,17 @@ def wrong_hand(
     gains = workers.map(gain, witnesses[:_AT_FIRST])
     if turned or np.median(gains) > _LEVEL:
         gains += workers.map(gain, witnesses[_AT_FIRST:], "Trying mirror images")
-    if not alignment.mirror and np.median(gains) > (_CLEARLY if len(gains) > 2 else _CLEARLY_FOR_FEW):
+    # The mirror image of a structure on one side lands on its twin, which may just be more typical.
+    doubtful = len(gains) < _ENOUGH or any(map(_on_one_side, witnesses))
+    if not alignment.mirror and np.median(gains) > (_BEYOND_DOUBT if doubtful else _CLEARLY):
         return f"their mirror images fit it better. {_REMEDY}. If it shows the other side, give --mirror"
     undecided = turned and np.median(gains) > 1 / _LEVEL
     if undecided and (sided := sided_by_shape([each.atlas.labels.read() for each in witnesses])):
         return f"they fit only when turned by {np.median(angles):.0f} degrees, and {sided}. {_REMEDY}"
     return None
+
+
+def _on_one_side(each: Registration) -> bool:
+    assert each.zone
+    across = each.zone.box[2]
+    return not across.start < each.scan.grid.shape[2] / 2 < across.stop

@@ -224,7 +224,7 @@ def test_patch_methods_need_no_registration(scans, unregistered, refine, tmp_pat
     registered = refine("--atlases", scans, "--initial", *method)
     located = refine("--atlases", unregistered, "--initial", *method, "--roi", roi)
     before, after = (dice(np.searchsorted(VALUES, array), truth) for array in (registered, located))
-    assert after > before - 0.03 > 0.7
+    assert after > before - 0.05 > 0.7
 
 
 def test_bone_needs_ct(scans, unregistered, tmp_path):

@@ -78,7 +78,12 @@ def _interpret(path: Path, name: str, header: bytes, unit: float = 1) -> tuple[G
 
     reader = sitk.ImageFileReader()
     with tempfile.TemporaryDirectory() as folder:  # ITK goes by a file's name, and knows no capitals
-        Path(folder, name).write_bytes(header)
+        try:
+            Path(folder, name).write_bytes(header)
+        except OSError:
+            raise AtlasfuseError(
+                f"{path} could not be read: {Path(folder).parent} is full. Make room."
+            ) from None
         reader.SetFileName(str(Path(folder, name)))
         try:
             reader.ReadImageInformation()
