@@ -47,7 +47,7 @@ def wrong_hand(
         return remembered(alignment.work, lambda: (target.digest, key, turned), place).similarity + 1e-3
 
     def gain(each: Registration) -> float:
-        own = similarity(each.atlas, (each.digest, "as it is"))
+        own = each.placed if each.placed and not turned else similarity(each.atlas, (each.digest, "as it is"))
         return similarity(mirrored(each.atlas), (each.digest, "mirrored")) / own
 
     gains = workers.map(gain, witnesses[:_AT_FIRST])

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -69,9 +70,15 @@ def flattener(parameter: Any) -> Callable[[Any], list[Any]]:
 
 def _flatten_array(dtype: Any, dimensions: int, array: Array) -> list[Any]:
     _check(dtype, dimensions, array)
-    # No reference count and no parent; then the size, item size, address, shape and strides.
-    words = 0, 0, array.size, array.itemsize, array.ctypes.data, *array.shape, *array.strides
-    return list(map(ctypes.c_int64, words))
+    before, after = _layout(array.itemsize, array.shape, array.strides)
+    return [*before, ctypes.c_int64(array.ctypes.data), *after]
+
+
+@functools.lru_cache(1024)
+def _layout(itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
+    """Before the address, no reference count, no parent, the size, the item size; then the rest."""
+    before, after = (0, 0, math.prod(shape), itemsize), (*shape, *strides)
+    return [*map(ctypes.c_int64, before)], [*map(ctypes.c_int64, after)]
 
 
 def _check(dtype: Any, dimensions: int, array: Array) -> None:
