@@ -12,6 +12,7 @@ from atlasfuse.pipeline.transform_cache import remembered
 from atlasfuse.register.guide import Guide
 from atlasfuse.register.pair import FAILED, Fit, Pair
 from atlasfuse.register.scan import Scan
+from atlasfuse.register.search import dwarfs
 from atlasfuse.register.settings import Alignment
 from atlasfuse.register.stripped import erased_too, without_erased
 from atlasfuse.register.zone import Zone
@@ -89,6 +90,8 @@ class _Steps:
             each.failure = f"{each.atlas.labels.name} has no labels on the image"
         elif each.scan.blank:
             each.failure = f"{each.atlas.images[0].name} is blank"
+        elif dwarfs(each.zone, self.target):
+            each.failure = "its structures are many times the size of the whole target; check the voxel sizes"
         else:
             each.digest = each.scan.digest + each.zone.digest
             each.bare = without_erased(each.scan, each.zone)

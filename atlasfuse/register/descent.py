@@ -19,7 +19,7 @@ from atlasfuse.runtime.jit.types import f32_2d
 
 # Standard deviations of smoothing.
 WINDOW = 0.0, 0.4  # in nodes: widens each node's window, at the last level and at the others
-FLUID = 3.0, 2.0  # in voxels: of each step, and where the structures are over FINE voxels across
+FLUID = 3.0, 2.0  # in voxels: of each step, up to FINE voxels across the structures, and beyond
 ELASTIC = 0.7  # in voxels: of the whole field, after each step
 FINE = 64
 RATE = 0.9  # the length of the first steps, in voxels

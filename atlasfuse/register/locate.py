@@ -14,7 +14,7 @@ from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.register.apply import warped_atlas
 from atlasfuse.register.pair import Pair
 from atlasfuse.register.scan import Scan, apply_window, read_values
-from atlasfuse.register.search import header_start
+from atlasfuse.register.search import dwarfs, header_start
 from atlasfuse.register.transform import Transform, scaling, start_of, whole
 from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.workers import Workers
@@ -55,7 +55,7 @@ def shifted_atlases(inputs: Inputs, roi: Source[Volume] | None, workers: Workers
         scan = _scan(atlas.images[0], bone=roi is None)
         atlas.labels.grid.check_on(scan.grid, atlas.labels.name, atlas.images[0].name)
         matrix = header_start(target, scan)
-        if zone := Zone.of(atlas.labels.read(), scan):
+        if (zone := Zone.of(atlas.labels.read(), scan)) and not dwarfs(zone, target):
             box = target.around(given, SLACK * zone.size) if given else whole(target.grid.shape)
             part = (
                 Scan(target.grid.crop(box), lambda: np.ascontiguousarray(target.channels[:, *box]))

@@ -9,6 +9,7 @@ from atlasfuse.register.matching import correlate, in_bytes
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, mapped_box, scaling, sizes_of, start_of, whole
 from atlasfuse.register.view import View
+from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.jit.simd import LANES
 
 TURNS = 12  # in the plane of the slices
@@ -17,6 +18,12 @@ ACROSS = 11  # voxels across the structures
 SAMPLES = 120  # of the template's voxels
 TARGET_VOXELS = 60_000  # at most
 REACH = 0.5  # around the structures, as a share of their size
+
+
+def dwarfs(zone: Zone, target: Scan) -> bool:
+    """Is the target so small beside the structures that a search would fill the memory, and find nothing?"""
+    ratios = zone.size / ACROSS / (target.spacing * target.grid.shape / 2)
+    return bool(np.maximum(ratios[target.spatial], 1).prod() > 40)
 
 
 def header_start(target: Scan, atlas: Scan) -> Array:
@@ -29,10 +36,8 @@ def header_start(target: Scan, atlas: Scan) -> Array:
 
 def centred(target: Scan, atlas: Scan) -> Array:
     """The headers' matrix, shifted so that the centres of the two scans meet."""
-    matrix, centres = (
-        header_start(target, atlas),
-        [(np.array(scan.grid.shape) - 1) / 2 for scan in (target, atlas)],
-    )
+    matrix = header_start(target, atlas)
+    centres = [(np.array(scan.grid.shape) - 1) / 2 for scan in (target, atlas)]
     matrix[:3, 3] = centres[1] - matrix[:3, :3] @ centres[0]
     return matrix
 
@@ -88,10 +93,8 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
         np.ix_(*map(np.arange, (0, 0, 0), visited, (1, 1, LANES))), scene.shape[1:]
     ).ravel()
     slopes = len(scene) - 3 * len(target.channels)  # the first of them
-    channels, scores = (
-        np.arange(len(scene)) * scene[0].size,
-        np.empty((len(scene), rows.size, LANES), np.float32),
-    )
+    channels = np.arange(len(scene)) * scene[0].size
+    scores = np.empty((len(scene), rows.size, LANES), np.float32)
     found = []
     for to_atlas, box in zip(placed, boxes, strict=True):
         box = tuple(

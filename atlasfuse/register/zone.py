@@ -59,7 +59,9 @@ class Zone:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(
-            repr(self.box).encode() + self.distance.tobytes() + self.sketch.codes.tobytes()
+            repr((self.box, self.sketch.keys)).encode()
+            + self.distance.tobytes()
+            + self.sketch.codes.tobytes()
         ).hexdigest()
 
     def importance(self, transform: Transform, shape: Sequence[int], reach: float) -> Array:

@@ -62,7 +62,7 @@ def test_a_mouse_is_registered_as_a_person_is():
         target = moved([IMAGE], motion(scale=scale))[0]
         return labels_of(register([as_atlas("a", *moved(subject(1), motion(scale=scale)))], target)[0])
 
-    assert dice(labels(1 / 32), labels(1)) > 0.97
+    assert dice(labels(1 / 100), labels(1)) > 0.99
 
 
 def test_atlases_of_another_contrast_are_fused_as_well_as_those_of_the_same():
@@ -175,6 +175,15 @@ def test_mri_with_its_own_scale_missing_values_and_a_telling_second_channel():
 def test_a_slice_or_a_thin_slab(slices):
     image, labels = cropped(subject(0, (64, 70, 22)), (0, 64), (0, 70), (11, 11 + slices))
     [found] = register([as_atlas("slab", *moved((image, labels), motion((30, -12, 70), 10)))], image)
+    assert dice(labels_of(found), labels.array) > 0.9
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sagittal_or_coronal_slice(axis):
+    box = [(0, 64), (0, 70), (0, 60)]
+    box[axis] = (16, 17) if axis == 0 else (34, 35)
+    image, labels = cropped(subject(0, (64, 70, 60)), *box)
+    [found] = register([as_atlas("slice", *moved((image, labels), motion((30, -12, 70))))], image)
     assert dice(labels_of(found), labels.array) > 0.9
 
 
@@ -291,6 +300,7 @@ def test_a_lack_of_resources_is_neither_blamed_on_an_atlas_nor_remembered(
         ),
         (as_atlas("a", *cropped((IMAGE, LABELS), (0, 30), (0, 32), (9, 10))), IMAGE, "both must be 3D"),
         (as_atlas("a", IMAGE, LABELS), with_values(np.full(IMAGE.grid.shape, np.nan)), "target is blank"),
+        (as_atlas("a", IMAGE, LABELS), *moved([IMAGE], motion(scale=1e-3)), "check the voxel sizes"),
     ],
 )
 def test_refusals(atlas, target, message):
