@@ -1,17 +1,24 @@
 """`--mirror`: doubles an atlas set."""
 
 from dataclasses import replace
+from statistics import median
 
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.core.layers import present_labels
 from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.pipeline.labels import read_labels, with_labels
-from atlasfuse.register.mirror import likenesses, mirrored, partners_by_name, partners_by_overlap
+from atlasfuse.register.mirror import (
+    likenesses,
+    mirrored,
+    partners_by_name,
+    partners_by_overlap,
+    voxel_counts,
+)
 from atlasfuse.runtime.workers import Workers
 
+_SLIGHT = 0.002  # of the labelled voxels: a smaller structure may be too ragged to pair
 _WITNESSES = 2  # atlases in which each structure is compared with the others' mirror images
 
 
@@ -20,14 +27,11 @@ def with_mirrors(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], dict[in
     atlases, segmentations, _ = read_labels(replace(inputs, selection=EVERYTHING), workers)
     atlases = [replace(a, subject=a.subject or a.name) for a in with_labels(atlases, segmentations)]
     structures = {label: s for each in segmentations for label, s in each.structures.items()}
-    present = [set(present_labels(each)) for each in segmentations]
+    present = [voxel_counts(each) for each in segmentations]
     partners = partners_by_name(structures)
     sided = {label for label, structure in structures.items() if split_side(structure.name)[0]}
     # By content, so that the atlases' order and names decide nothing.
-    order = sorted(
-        range(len(atlases)),
-        key=lambda i: (-len(present[i]), sum(int(v.array.sum()) for v in segmentations[i].layers)),
-    )
+    order = sorted(range(len(atlases)), key=lambda i: (-len(present[i]), sorted(present[i].items())))
     unpaired = set().union(*present) - set(partners)
     witnesses = {i for label in unpaired for i in [i for i in order if label in present[i]][:_WITNESSES]}
     found = workers.map(likenesses, [atlases[i] for i in order if i in witnesses], "Pairing left and right")
@@ -35,7 +39,8 @@ def with_mirrors(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], dict[in
     lonely = sorted(
         label for label in unpaired if label not in partners or (label in sided and partners[label] == label)
     )
-    common = [label for label in lonely if 2 * sum(label in own for own in present) > len(present)]
+    shares = {label: [own.get(label, 0) / sum(own.values()) for own in present] for label in lonely}
+    common = [label for label in lonely if median(shares[label]) > _SLIGHT]
 
     def listed(labels: list[int]) -> str:
         return ", ".join(
@@ -48,7 +53,7 @@ def with_mirrors(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], dict[in
             "Leave out --mirror, or give the left and right structures names that differ by the side alone."
         )
     if lonely:
-        log.info("The mirrored atlases lack %s, which few atlases have and nothing mirrors.", listed(lonely))
+        log.info("The mirrored atlases lack %s, which nothing on the other side answers to.", listed(lonely))
     partners = {label: other for label, other in sorted(partners.items()) if label not in lonely}
     images = [mirrored(atlas, partners, structures) for atlas in atlases]
     if taken := {atlas.name for atlas in atlases} & {atlas.name for atlas in images}:

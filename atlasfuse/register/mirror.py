@@ -17,7 +17,7 @@ from atlasfuse.register.zone import Zone
 
 REFLECTION = np.diag([-1.0, 1.0, 1.0, 1.0])  # of the world
 _LEAST_DICE = 0.3
-_LARGEST_RATIO = 3  # of the volumes of a left and a right structure
+_LARGEST_RATIO = 2.5  # of the volumes of a left and a right structure
 _FURTHEST = (
     0.06  # of the structures' size: how far the centres of two that are too thin to overlap may lie apart
 )
@@ -92,7 +92,17 @@ def likenesses(atlas: Atlas) -> dict[tuple[int, int], float]:
     for first in (label_map(segmentation, group).on(grid).array for group in groups):
         for second in (label_map(warped, group).on(grid).array for group in groups):
             found |= _compared(first, second, scans[0].spacing / zone.size)
-    return found
+    sizes = voxel_counts(segmentation)  # as drawn: registration would stretch a spleen over a liver
+    return {
+        (a, b): merit
+        for (a, b), merit in found.items()
+        if max(sizes[a], sizes[b]) <= _LARGEST_RATIO * min(sizes[a], sizes[b])
+    }
+
+
+def voxel_counts(segmentation: Segmentation) -> dict[int, int]:
+    counted = (np.unique(layer.array[layer.array != 0], return_counts=True) for layer in segmentation.layers)
+    return {int(label): int(count) for each in counted for label, count in zip(*each, strict=True)}
 
 
 def _compared(first: Array, second: Array, spacing: Array) -> dict[tuple[int, int], float]:
@@ -107,9 +117,7 @@ def _compared(first: Array, second: Array, spacing: Array) -> dict[tuple[int, in
     gaps = np.linalg.norm(centres[0][:, None] - centres[1], axis=2)
     dice = 2 * shared / (sizes[0] + sizes[1])
     near = np.maximum(1 - gaps / _FURTHEST, 0) * _LEAST_DICE
-    merit = np.where(
-        (dice >= _LEAST_DICE) & (np.maximum(*sizes) <= _LARGEST_RATIO * np.minimum(*sizes)), dice, near
-    )
+    merit = np.where(dice >= _LEAST_DICE, dice, near)
     return {(int(a[i]), int(b[j])): float(merit[i, j]) for i, j in np.argwhere(merit > 0) if a[i] and b[j]}
 
 

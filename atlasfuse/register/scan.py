@@ -21,6 +21,8 @@ from atlasfuse.runtime.jit.types import f32_1d
 _CT_WINDOW = (-1000, -160, 160, 1200), (0, 0.12, 0.8, 1)
 _NUDGE = 1 + 1e-5  # keeps round figures such as 1.0625 mm off the borders between two roundings
 _KEPT_VALUES = 1_000_000
+_HUGE = 20_000_000  # voxels: to save memory, such a scan has no level 1 and no oversampling
+_OVERSAMPLING = 1.3  # of a level, so that reading it between its voxels blurs little more
 _BLUR = 0.42  # the standard deviation of a level's blur, in its edges
 
 
@@ -100,9 +102,14 @@ class Scan:
         images, matrix = self.level(lattice.edge)
         return transform.after(lattice.matrix).then(matrix).image(images, whole(lattice.shape), extend=extend)
 
+    @property
+    def _huge(self) -> bool:
+        return math.prod(self.grid.shape) > _HUGE
+
     def _level(self, number: int) -> Array:
         """Each level is half an octave coarser than the last, and is made from the one an octave below."""
-        number = max(number, 0)
+        if number < 0 or (number == 1 and self._huge):
+            number = 0
         if not number and number not in self._pyramid:
             self._pyramid[number] = self.read()
         if number not in self._pyramid:
@@ -113,11 +120,8 @@ class Scan:
             )
             extent = self.spacing * self.grid.shape
             sigmas = _BLUR * np.sqrt(edge**2 - before**2) * finer.shape[1:] / extent
-            shape = (
-                np.clip(np.ceil(1.3 * extent / edge - 1e-6), 1 + self.spatial, finer.shape[1:])
-                .astype(int)
-                .tolist()
-            )
+            wanted = np.ceil((1 if self._huge else _OVERSAMPLING) * extent / edge - 1e-6).astype(int)
+            shape = np.clip(wanted, 1 + self.spatial, finer.shape[1:]).tolist()
             self._pyramid[number] = known_smoothed(finer, sigmas, shape)
         return self._pyramid[number]
 
