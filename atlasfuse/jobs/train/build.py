@@ -89,6 +89,8 @@ class Builder:
         if kept:
             draft = _with(draft, {}, template=kept.facts["template"])
             return draft, plain, [trial for atlas in plain if (trial := Trial.of(shop, atlas, draft))]
+        if len(plain) > 1:  # a scan would be too easy to register to a mean that it is part of
+            draft = _with(draft, {"template": template.mean(shop.without(spared))})
         draft, trials = choose_route(shop, draft, plain)
         return draft, plain, trials
 

@@ -49,7 +49,7 @@ class Template:
             if len(tried[-1].parts) >= _FITTING * len(set(shop.keys.values())):
                 break
         best = max(tried, key=lambda each: len(each.parts))
-        return cls(shop, best.frame, {**best.parts, "template": {"image": best._mean().astype(np.float16)}})
+        return cls(shop, best.frame, {**best.parts, "template": best.mean(shop.atlases)})
 
     @classmethod
     def extend(cls, shop: Workshop, earlier: Library) -> Template:
@@ -109,15 +109,16 @@ class Template:
                 parts[f"auto-{number}"] = {**model, "values": case.values}
         return parts
 
-    def _mean(self) -> np.ndarray:
+    def mean(self, atlases: Sequence[Atlas]) -> Part:
+        """Of these atlases' images."""
         shape = self.frame.images[0].grid.canonical().shape
         total, count = np.zeros((2, len(self.frame.images), *shape), np.float32)
-        for atlas in self.shop.atlases:
+        for atlas in atlases:
             if transform := stored_transform(self.library, atlas):
                 image = transform.image(Scan.of(atlas.images, atlas.coverage).channels, whole(shape))
                 count += np.isfinite(image)
                 total += np.nan_to_num(image, copy=False)
-        return total / np.where(count, count, np.float32("nan"))
+        return {"image": (total / np.where(count, count, np.float32("nan"))).astype(np.float16)}
 
 
 def _transforms(shop: Workshop, frame: Atlas, atlases: Sequence[Atlas]) -> dict[str, Part]:
