@@ -107,6 +107,13 @@ def test_a_stripped_atlas_keeps_off_the_skin_of_a_whole_head():
         assert dice(labels_of(found), labels.array) > 0.95
 
 
+def test_a_target_of_other_anatomy_is_a_misfit():
+    blobs = ndimage.gaussian_filter(np.random.default_rng(0).random((60, 60, 50)), 1.5)
+    target = Volume(blobs, Grid(blobs.shape, np.diag([4.0, 4, 4, 1])))
+    with pytest.raises(AtlasfuseError, match="same part of the body"):
+        api.fuse(target, [subject(seed, (50, 54, 38)) for seed in (1, 2, 3)], method="mv", register=True)
+
+
 def test_a_target_mask_chooses_between_two_likenesses(tmp_path):
     grid = IMAGE.grid.crop((slice(0, 60), slice(0, 32), slice(0, 22)))
     twins, atlas = Volume(np.concatenate([IMAGE.array] * 2), grid), as_atlas("a", IMAGE, LABELS)
