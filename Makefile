@@ -41,6 +41,7 @@ bench-papers: $(READY)
 
 bench-accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/trust.py --method jlf --cases 4
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
