@@ -45,7 +45,11 @@ class Commissioning:
     def rows(self) -> list[dict[str, Any]]:
         """One for each structure of each held-out scan."""
         return [
-            {**row, "atlas": self._names[trial["atlas"]], "network": (row["curve"] or [None])[-1]}
+            {
+                **row,
+                "atlas": self._names[trial["atlas"]],
+                "network": row["curve"][-1] if row["curve"] and row["dice"] is not None else None,
+            }
             for trial in self.library.facts["trials"]
             for row in trial["structures"]
         ]
@@ -125,12 +129,12 @@ class Commissioning:
 
     def _table(self) -> list[tuple[str, ...]]:
         def line(title: str, rows: Sequence[Mapping[str, Any]], weight: float | None) -> tuple[str, ...]:
-            rows = [row for row in rows if row["dice"] is not None]
+            scored = [row for row in rows if row["dice"] is not None]
             return (
                 title,
-                str(len({row["atlas"] for row in rows})),
+                str(len({row["atlas"] for row in scored})),
                 _number(_mean(rows, "dice"), 3),
-                _number(min((row["dice"] for row in rows), default=None), 3),
+                _number(min((row["dice"] for row in scored), default=None), 3),
                 *(_number(_mean(rows, name), 2) for name in ("hd95", "assd")),
                 *(_number(_mean(rows, name), 3) for name in ("plain", "network")),
                 _number(weight, 2),

@@ -112,9 +112,10 @@ class Builder:
             final = trial.weighed(panels[number], weights)
             rows = final.rows()
             missing = {"dice": None, "by_atlases": None, "hd95": None, "assd": None}
+            invented = plain[trial.atlas].keys() - {own.label for own in outcomes[number]}  # by the plain set
             structures = [
                 asdict(own) | rows.get(own.label, missing) | {"plain": plain[trial.atlas].get(own.label)}
-                for own in outcomes[number]
+                for own in (*outcomes[number], *(Outcome(label, None) for label in sorted(invented)))
             ]
             records.append({"atlas": self.shop.keys[trial.atlas.name], "structures": structures})
             self.samples.append(Sample(trial.atlas, final.result.segmentation, final.dice))

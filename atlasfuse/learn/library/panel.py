@@ -14,6 +14,8 @@ from atlasfuse.learn.auto.decision import favour_dice
 from atlasfuse.learn.auto.expectation import expected_overlap
 from atlasfuse.learn.library.ballot import Ballot, recoded
 
+_HOPELESS = 0.03  # such candidates never win, and among many labels they take most of the time
+
 
 @dataclass(frozen=True, eq=False)
 class Opinion:
@@ -63,6 +65,7 @@ class Panel:
         """The mix, finished as `auto` finishes its own; and the Dice to expect if the mix is right."""
         scores = mix = self.mixed(weights)
         if mix is not self.atlases and mix.voxels.size:
-            scores = favour_dice(follow_contours(mix, self.case), self.case.values.size)
+            likely = mix.keeping(mix.scores > _HOPELESS)
+            scores = favour_dice(follow_contours(likely, self.case), self.case.values.size)
             scores = constrain(self.ballots[0].supported(scores), self.case)
         return scores, expected_overlap(scores.code_map(), mix, self.case.values.size)[0]
