@@ -67,7 +67,7 @@ def register(
     for each in everyone:
         _warn(each, target.grid)
     notes = {"select": select, "resolution": alignment.resolution, "target_mask": mask and mask.name}
-    notes["misfit"] = _unlike(kept, len(everyone)) or wrong_hand(target, kept, alignment, workers)
+    notes["misfit"] = wrong_hand(target, kept, alignment, workers) or _unlike(kept, len(everyone))
     return kept, notes | {"mirror": partners, "atlases": [*map(_describe, everyone)]}
 
 

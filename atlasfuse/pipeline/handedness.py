@@ -23,7 +23,7 @@ from atlasfuse.runtime.workers import Workers
 SUSPECT_TURN = 135  # degrees; only so large a turn can exchange left and right
 _AT_FIRST, _ENOUGH, _AT_MOST = 2, 4, 7  # atlases that are tried both ways
 _LEVEL = 1.08  # similarities within this factor say nothing
-_CLEARLY, _BEYOND_DOUBT = 1.15, 1.4
+_CLEARLY = 1.15, 1.4, np.inf  # the gain that convinces, by the number of grounds for doubt
 _REMEDY = "It may be stored mirrored, upside down or back to front under its header: check a landmark"
 
 
@@ -54,8 +54,8 @@ def wrong_hand(
     if turned or np.median(gains) > _LEVEL:
         gains += workers.map(gain, witnesses[_AT_FIRST:], "Trying mirror images")
     # The mirror image of a structure on one side lands on its twin, which may just be more typical.
-    doubtful = len(gains) < _ENOUGH or any(map(_on_one_side, witnesses))
-    if not alignment.mirror and np.median(gains) > (_BEYOND_DOUBT if doubtful else _CLEARLY):
+    doubts = (len(gains) < _ENOUGH) + any(map(_on_one_side, witnesses))
+    if not alignment.mirror and np.median(gains) > _CLEARLY[doubts]:
         return f"their mirror images fit it better. {_REMEDY}. If it shows the other side, give --mirror"
     undecided = turned and np.median(gains) > 1 / _LEVEL
     if undecided and (sided := sided_by_shape([each.atlas.labels.read() for each in witnesses])):

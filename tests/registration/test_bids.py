@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -115,7 +116,9 @@ def test_channels_in_doubt_are_asked_for():
 
 
 def test_the_validator_accepts_the_derivative():
-    validator = shutil.which("bids-validator-deno") or pytest.skip("needs bids-validator-deno")
+    validator = shutil.which("bids-validator-deno", path=Path(sys.executable).parent)
+    if not validator:
+        pytest.skip("needs bids-validator-deno")
     write_set(Path("set"), "ab", shifted=False)
     for name in "sub-01_ses-a", "sub-01_ses-b_acq-fast_run-01", "sub-02_ses-a_inv-1":
         scan(STUDY, name, 5)
