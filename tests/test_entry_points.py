@@ -1,8 +1,10 @@
 """Every way into the flow gives the same result. The cases are made from the method table."""
 
+import gc
 import inspect
 import shlex
 import shutil
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +129,18 @@ def test_python_carries_a_patients_own_target_volume():
     result = api.fuse(like(target, np.roll(target.array, 2, 0)), [(target, earlier)], same_subject=True)
     assert mean_dice(result.labels.array, np.roll(earlier.layers[0].array, 2, 0)) > 0.95
     assert not result.quality["structures"][0]["review"]
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "mv"}, {"method": "lwv", "refine": "gp", "select": 3}])
+def test_a_case_is_freed_with_its_result(options):
+    target, atlases = blobs(4)
+    api.fuse(target, atlases, threads=1, **options)  # importing and compiling keep what they touch
+    gc.disable()
+    try:
+        result = api.fuse(target, atlases, threads=1, **options)
+        assert result.quality["fits"]
+        codes = weakref.ref(result.prepared.cases[0].codes)
+        del result
+        assert codes() is None
+    finally:
+        gc.enable()

@@ -79,6 +79,13 @@ class Case:
             self._memory[key] = compute()
         return self._memory[key]
 
+    def forget(self) -> None:
+        """Drop what was shared. It refers back to the case, which would else wait for the cycle collector."""
+        for value in self._memory.values():
+            if isinstance(value, Case) and value is not self:
+                value.forget()
+        self._memory.clear()
+
     def without_target(self) -> Case:
         """The atlases alone, as whatever learns from them gets them."""
         atlases = replace(self, target=None, excluded={})

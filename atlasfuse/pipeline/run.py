@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -98,9 +99,12 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
     prepared = prepare(inputs, recipe, job.workers)
     if prepared.overlap and job.on_overlap:
         job.on_overlap(prepared.overlap, prepared.structures)
-    return replace(
+    prepared = replace(
         prepared, notes={**prepared.notes, **notes}, native=native, same_subject=inputs.same_subject
     )
+    for case in {*prepared.cases, *prepared.views}:
+        weakref.finalize(prepared, case.forget)
+    return prepared
 
 
 def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any], dict[int, Native]]:
