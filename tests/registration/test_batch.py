@@ -11,6 +11,7 @@ from registration_cases import AWKWARD, dice, rows, statuses, wait_for, write_se
 
 from atlasfuse.core.volume import Volume
 from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.jobs.batch import executors
 from atlasfuse.jobs.batch.records import Record
 from atlasfuse.jobs.batch.results import Outcome, write_summary
 
@@ -186,3 +187,12 @@ def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
         "reasons",
         "it is small; it is dark",
     )
+
+
+def test_a_worker_that_ignores_the_signal_is_killed(monkeypatch):
+    monkeypatch.setattr(executors, "_GRACE_SECONDS", 0.2)
+    worker = executors._Worker(1, None)
+    worker.process.send_signal(signal.SIGSTOP)
+    os.waitpid(worker.process.pid, os.WUNTRACED)
+    worker.stop()
+    assert worker.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,6 +23,9 @@ from atlasfuse.runtime.limits import available_memory
 
 # Each task as it ends, with what to say if it is not done and its record has no error.
 Endings = Generator[tuple[Task, str], None, None]
+
+# For a worker to unwind. The exception that a signal raises is lost if it lands in a finaliser.
+_GRACE_SECONDS = 10
 
 
 class Executor(Protocol):
@@ -103,6 +107,10 @@ class _Worker:
     def stop(self) -> None:
         with contextlib.suppress(BrokenPipeError), self.messages, self.process:
             self.process.terminate()
+            try:
+                self.process.wait(_GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
             if hasattr(self, "watcher"):
                 self.watcher.join()
 
@@ -121,6 +129,8 @@ def serve() -> None:
                     tasks.put(pickle.load(stream))
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_GRACE_SECONDS)
+            os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
