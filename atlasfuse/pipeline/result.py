@@ -77,12 +77,14 @@ class Result:
             )
             for (case, scores), fit, calibration in zip_longest(self.groups(), self.fits, self.calibrations)
         ]
-        of_sides = list(side_reasons(judges, structures))
+        of_sides = [] if self.misfit else list(side_reasons(judges, structures))
         rows: list[dict[str, Any]] = []
         for judge in judges:
             for code, label in list(enumerate(judge.case.values.tolist()))[1:]:
-                reasons = [*judge.reasons(code), *(reason for own, reason in of_sides if own == label)]
-                reasons = ["the atlases do not fit"] if self.misfit else reasons
+                if self.misfit:
+                    reasons = ["the atlases do not fit"]
+                else:
+                    reasons = [*judge.reasons(code), *(reason for own, reason in of_sides if own == label)]
                 known = not self.misfit and np.isfinite(judge.estimates[code])
                 rows.append(
                     {

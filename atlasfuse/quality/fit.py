@@ -17,7 +17,7 @@ _OF_USUAL = 0.55  # the least share of the atlases' match with each other that a
 _NEEDED = 0.2, 0.45  # the bounds on that, for atlases may be unregistered, or near copies of each other
 _ACROSS_CONTRASTS = 0.6  # of that again, since two contrasts do not show all the same edges
 _USUAL_ALONE = 0.6  # stands in for that match where there is one atlas
-_LEAST_OVERLAP = 0.35  # of atlases without images with their majority
+_LEAST_OVERLAP = 0.35  # of the median atlas with the majority
 _BEYOND_DOUBT = 0.7  # a lower match can come from bending the atlases onto anything
 _TONES = 24
 
