@@ -31,6 +31,7 @@ class Recipe:
     preset: str = "default"
     options: Mapping[str, Any] = field(default_factory=dict)
     select: int | None = None  # keep only this many atlases, the most similar
+    unit: float = 1.0  # the factor on default lengths; `pipeline.run.run` takes it from the scan
 
     def __post_init__(self) -> None:
         for what, name, allowed in (
@@ -81,7 +82,7 @@ class Recipe:
         """Every option of one stage, with the value in force."""
         values = {**stage.defaults, **(stage.paper if self.preset == "paper" else {})}
         return {
-            option.name: self.options.get(option.name, None if value is None else option.parse(value))
+            option.name: self.options.get(option.name, option.default(value, self.unit))
             for option, value in values.items()
         }
 
@@ -90,7 +91,7 @@ class Recipe:
         settings = {name: value for stage in self.stages for name, value in self.settings(stage).items()}
         plain = {k: v if isinstance(v, int | float | None) else str(v) for k, v in settings.items()}
         chosen = {name: getattr(self, name) for name in ("method", "mrf", "refine", "preset", "select")}
-        return chosen | plain
+        return chosen | plain | ({} if self.unit == 1 else {"unit_mm": self.unit})
 
     def arguments(self) -> list[str]:
         """The options of `atlasfuse fuse` that ask for this recipe."""

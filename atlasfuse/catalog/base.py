@@ -21,6 +21,7 @@ class Option:
     help: str
     low: float = 0
     high: float = math.inf
+    length: bool = False  # in mm, so that its defaults follow the size of the anatomy
 
     @property
     def flag(self) -> str:
@@ -46,6 +47,15 @@ class Option:
         except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"{self.flag}: {error}.") from None
         return parsed
+
+    def default(self, value: Any, unit: float) -> Any:
+        """A value of the table, which suits a person, for a scan with this `core.unit.unit_of`."""
+        if value is None:
+            return None
+        parsed = self.parse(value)
+        if self.kind is Radius:
+            return parsed.as_default(unit)
+        return float(f"{parsed * unit:.4g}") if self.length else parsed
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ class Radius:
     """Half the side of a box: `2` voxels, `2x2x1` voxels along the target's stored axes, or `3mm`."""
 
     text: str
+    stated: bool = True  # a default is cut to the limit, and not refused
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\d+(x\d+){0,2}|\d*\.?\d+ ?mm", self.text):
+        if not re.fullmatch(r"\d+(x\d+){0,2}|\d*\.?\d+(e[-+]\d+)? ?mm", self.text):
             raise ValueError(f"{self.text!r} is not a radius such as 2, 2x2x1 or 3mm")
 
     def __str__(self) -> str:
@@ -28,6 +29,11 @@ class Radius:
     def parse(cls, value: object) -> Radius:
         return cls("x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower())
 
+    def as_default(self, unit: float) -> Radius:
+        """With its millimetres, which suit a person, multiplied by `unit`."""
+        text = f"{float(self.text[:-2]) * unit:g}mm" if self.text.endswith("mm") else self.text
+        return Radius(text, stated=False)
+
     def voxels(self, spacing: Sequence[float], stored_axes: Sequence[int]) -> tuple[int, ...]:
         """Voxels along each axis that has this spacing and this place among the stored axes."""
         if self.text.endswith("mm"):
@@ -36,6 +42,6 @@ class Radius:
         else:
             given = [int(part) for part in self.text.split("x")]
             sizes = tuple((given * 3 if len(given) == 1 else [*given, 0])[axis] for axis in stored_axes)
-        if max(sizes) > MAX_RADIUS:
+        if self.stated and max(sizes) > MAX_RADIUS:
             raise UsageError(f"a radius of {self} is {max(sizes)} voxels here; the limit is {MAX_RADIUS}.")
-        return sizes
+        return tuple(min(size, MAX_RADIUS) for size in sizes)

@@ -28,7 +28,7 @@ def for_shifted_atlases(recipe: Recipe) -> Recipe:
     """The recipe with a margin, unless the user chose one."""
     if recipe.method not in [stage.name for stage in METHODS]:
         raise UsageError(f"--roi is for nlm and rf. For {recipe.method}, register: use 'atlasfuse segment'.")
-    return replace(recipe, options={MARGIN.name: MARGIN_MM, **recipe.options})
+    return replace(recipe, options={MARGIN.name: MARGIN_MM * recipe.unit, **recipe.options})
 
 
 def shifted_atlases(inputs: Inputs, roi: Source[Volume] | None, workers: Workers) -> Inputs:
