@@ -15,6 +15,7 @@ from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import overlaps
 from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.structures import Structure
+from atlasfuse.core.unit import unit_of
 from atlasfuse.errors import MisfitError, UsageError, collected_warnings
 from atlasfuse.pipeline.labels import read_labels, with_labels
 from atlasfuse.pipeline.prepare import Prepared, needs, prepare
@@ -51,6 +52,8 @@ class Job:
 
 def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
     """From the sources to a judged result. Unless `force`, atlases that do not fit raise MisfitError."""
+    if job.inputs.target or job.inputs.atlases:
+        recipe = replace(recipe, unit=unit_of(job.inputs.reference.grid))
     if job.inputs.roi:
         from atlasfuse.register.locate import for_shifted_atlases
 
