@@ -12,6 +12,7 @@ import numpy as np
 
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.region import Region, find_region
+from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Grid
 from atlasfuse.runtime.workers import Workers
 
@@ -51,6 +52,11 @@ class Case:
     def spacing(self) -> tuple[float, ...]:
         """In mm, rounded so that the precision of a file's header changes no result."""
         return tuple(float(f"{edge:.4g}") for edge in self.grid.spacing)
+
+    @cached_property
+    def unit(self) -> float:
+        """The mm that stand for one of a person's, rounded as `spacing` is."""
+        return float(f"{unit_of(self.scan or self.grid):.4g}")
 
     @cached_property
     def region(self) -> Region:
