@@ -10,12 +10,16 @@ INTRODUCTION = """\
 <!-- Made by `make docs` from the command line's help. -->
 
 Results go to stdout or `-o`; messages and progress go to stderr. Exit status 0 means that every output is
-complete, 2 is a usage error, and 1 is any other failure. Outputs appear by atomic rename and replace older
-ones, but never an input. The same inputs give the same bytes for any `--threads`.
+complete, 2 is a usage error, and 1 is any other failure. Outputs appear whole or not at all, and never
+replace an input or labels that you edited. The same inputs give the same bytes for any `--threads`.
 
 In brackets after a method's option are the methods that take it, with their defaults. An option that the
 chosen method would ignore is an error.
 """
+
+
+def flags(records):
+    return ", ".join(f"`{record[0].split()[0].rstrip(',')}`" for record in records)
 
 
 def reference():
@@ -35,8 +39,11 @@ def reference():
                 formatter.write_dl(new)
         parts.append(f"## {name}\n\n```text\n{formatter.getvalue()}```\n")
         for owner in dict.fromkeys(shown[record] for record in records if record in shown):
-            flags = (record[0].split()[0].rstrip(",") for record in records if shown.get(record) == owner)
-            parts.append(f"As for [{owner}](#{owner}): {', '.join(f'`{flag}`' for flag in flags)}.\n")
+            shared = [record for record in records if shown.get(record) == owner]
+            others = [record for record, first in shown.items() if first == owner and record not in shared]
+            listed = flags(shared) if len(shared) <= len(others) else "all options"
+            exceptions = f" but {flags(others)}" if 0 < len(others) < len(shared) else ""
+            parts.append(f"As for [{owner}](#{owner}): {listed}{exceptions}.\n")
         shown = dict.fromkeys(records, name) | shown
     return "\n".join(parts)
 

@@ -1,5 +1,6 @@
 import locale
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,30 @@ def atlasfuse():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The environment that reaches a one-node Slurm. Its ports are fixed, so its tests share a group."""
+    from registration_cases import ON_PATH
+
+    script = SHARED / "tools" / "with-slurm"
+    if (
+        not script.exists()
+        or os.geteuid()
+        or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch")))
+    ):
+        pytest.skip("needs root, Slurm's daemons, munge and ../shared/tools/with-slurm")
+    words = [script, "sh", "-c", 'echo "$SLURM_CONF"; cat']
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        configuration = process.stdout.readline().strip()
+        assert configuration, "Slurm did not start"
+        environment = os.environ | ON_PATH | {"SLURM_CONF": configuration}
+        with open(configuration, "a") as file:
+            file.write("MaxArraySize=4\nSchedulerParameters=batch_sched_delay=0,sched_interval=1\n")
+            file.write("PartitionName=brief Nodes=ALL MaxTime=1\nPartitionName=shut Nodes=ALL State=DOWN\n")
+        subprocess.run(["scontrol", "reconfigure"], env=environment, check=True)
+        yield environment
 
 
 @pytest.fixture(autouse=True)

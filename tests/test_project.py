@@ -1,7 +1,9 @@
 """The docs and the code's layout say what is so."""
 
 import ast
+import doctest
 import graphlib
+import importlib
 import re
 import runpy
 import sys
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_command_reference_is_up_to_date():
@@ -21,16 +23,15 @@ def test_the_command_reference_is_up_to_date():
     ).read_text("utf-8")
 
 
-def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
-    (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(
-        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text("utf-8"), re.S)),
-        names,
-    )
-    assert capsys.readouterr().out.count(" ok 0.") == 5
-    assert (names["bone"] == (names["image"].array > 300)).all()
+@pytest.mark.parametrize(
+    "file",
+    [file for file in sorted((ROOT / "atlasfuse").rglob("*.py")) if ">>> " in file.read_text("utf-8")],
+    ids=lambda file: file.stem,
+)
+def test_the_examples_in_docstrings_hold(file):
+    module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,9 +39,9 @@ def convert(workers: Workers, **options: Any) -> None:
 
     \b
     Examples:
-      atlasfuse convert ct-series/ -o ct.nii.gz
-      atlasfuse convert rtstruct.dcm --reference ct-series/ -o masks/
-      atlasfuse convert labels.nii.gz --label-table names.csv --reference ct-series/ -o rtstruct.dcm
+      atlasfuse convert ct/ -o ct.nii.gz
+      atlasfuse convert rtstruct.dcm --reference ct/ -o masks/
+      atlasfuse convert labels.nii.gz --label-table names.csv --reference ct/ -o rtstruct.dcm
     """
     from atlasfuse.jobs.convert import convert_file
 

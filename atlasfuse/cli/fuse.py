@@ -23,6 +23,6 @@ def fuse(workers: Workers, **options: Any) -> None:
 
     \b
     Example:
-      atlasfuse fuse --target ct.nii.gz --atlases registered/ -o labels.nii.gz
+      atlasfuse fuse --target scan.nii.gz --atlases registered/ -o labels.nii.gz
     """
     run_fusion(workers, options)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def stage_option(
-    flag: str, stages: Iterable[Stage], default: str | None, name: str | None = None
+    flag: str, stages: Iterable[Stage], default: str | None, name: str | None = None, text: str = ""
 ) -> Decorator:
     """An option that chooses among entries of the method table."""
     summaries = {stage.name: stage.summary for stage in stages}
@@ -27,7 +27,7 @@ def stage_option(
         default=default,
         show_default=True,
         metavar="NAME",
-        help="; ".join(f"{word}: {summary}" for word, summary in summaries.items()) + ".",
+        help=text or "; ".join(f"{word}: {summary}" for word, summary in summaries.items()) + ".",
     )
 
 

@@ -32,7 +32,7 @@ _FOR_ATLASES = "atlases", "atlas", "method", "mrf", "select", "roi"
 @roi_option
 @output_options
 @stage_option("--method", REFINEMENTS.values(), "gp", "refine")
-@stage_option("--initial", METHODS.values(), None, "method")
+@stage_option("--initial", METHODS.values(), None, "method", "Fuse --atlases first, by any --method of fuse.")
 @mrf_option
 @setting_options
 def refine(workers: Workers, **options: Any) -> None:
@@ -40,8 +40,8 @@ def refine(workers: Workers, **options: Any) -> None:
 
     \b
     Examples:
-      atlasfuse refine --target ct.nii.gz --probabilities softmax.nii.gz -o labels.nii.gz
-      atlasfuse refine --target ct.nii.gz --atlases registered/ --initial nlm -o labels.nii.gz
+      atlasfuse refine --target scan.nii.gz --probabilities probabilities/ -o labels.nii.gz
+      atlasfuse refine --target scan.nii.gz --atlases registered/ --initial nlm -o labels.nii.gz
     """
     if not options["target"]:
         raise UsageError("refine needs --target, the scan whose contours it follows.")

@@ -48,7 +48,7 @@ def register(workers: Workers, output: Path, **options: Any) -> None:
 
     \b
     Example:
-      atlasfuse register --target ct.nii.gz --atlases atlases/ -o registered/
+      atlasfuse register --target scan.nii.gz --atlases atlases/ -o registered/
     """
     from atlasfuse.jobs.register import register_files
     from atlasfuse.jobs.request import Request

@@ -24,6 +24,6 @@ def segment(workers: Workers, **options: Any) -> None:
 
     \b
     Example:
-      atlasfuse segment --target ct.nii.gz --atlases atlases/ --work work/ -o labels.nii.gz
+      atlasfuse segment --target scan.nii.gz --atlases atlases/ --work work/ -o labels.nii.gz
     """
     run_fusion(workers, options, register=True)

@@ -116,7 +116,8 @@ def _with_chosen_structures(job: Job) -> tuple[Inputs, dict[str, Any], dict[int,
     for each in segmentations:
         if job.on_overlap and (pairs := overlaps(each)):
             job.on_overlap(pairs[0], each.structures)
-    native = native_facts(segmentations, [(atlas.images or [atlas.labels])[0].grid for atlas in atlases])
+    scans = [(atlas.images or [atlas.labels])[0].grid for atlas in atlases]
+    native = native_facts(segmentations, scans, job.workers)
     if not segmentations[0].named:  # all labels guide the alignment, so that one comes out the same alone
         return replace(job.inputs, atlases=atlases), {}, native
     atlases = with_labels(atlases, segmentations)

@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
+from atlasfuse.core.masks import label_sizes
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Grid, Volume
+from atlasfuse.runtime.workers import Workers
 
 _OFTEN = 0.2
 _CUT = 0.35  # of a structure's largest section; an organ that merely touches the edge shows less there
@@ -21,15 +24,21 @@ class Native:
     often_cut: frozenset[int]  # the canonical axes along which its scans end in it, as in a spinal cord
 
 
-def native_facts(segmentations: Sequence[Segmentation], scans: Sequence[Grid]) -> dict[int, Native]:
+def native_facts(
+    segmentations: Sequence[Segmentation], scans: Sequence[Grid], workers: Workers
+) -> dict[int, Native]:
+    def measured(item: tuple[Volume, Grid]) -> list[tuple[int, float, list[bool]]]:
+        layer, scan = item
+        cut = cut_off(layer.on(layer.grid.canonical()), scan)
+        return [
+            (label, size * layer.grid.voxel_ml, [(label, axis) in cut for axis in range(3)])
+            for label, size in label_sizes(layer.array).items()
+        ]
+
+    layers = [(layer, scan) for each, scan in zip(segmentations, scans, strict=True) for layer in each.layers]
     found = defaultdict(list)
-    for segmentation, scan in zip(segmentations, scans, strict=True):
-        for layer in segmentation.layers:
-            cut = cut_off(layer.on(layer.grid.canonical()), scan)
-            for label, size in zip(*np.unique(layer.array[layer.array > 0], return_counts=True), strict=True):
-                found[int(label)].append(
-                    (size * layer.grid.voxel_ml, [(label, axis) in cut for axis in range(3)])
-                )
+    for label, ml, cut in chain.from_iterable(workers.map(measured, layers)):
+        found[label].append((ml, cut))
     return {
         label: Native(
             [ml for ml, _ in own],

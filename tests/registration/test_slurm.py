@@ -1,6 +1,5 @@
 """On a real one-node Slurm, which ../shared/tools/with-slurm starts on fixed ports."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,34 +7,12 @@ import threading
 from pathlib import Path
 
 import pytest
-from registration_cases import AWKWARD, EXAMPLES, ON_PATH, statuses, wait_for, write_set
+from registration_cases import AWKWARD, EXAMPLES, statuses, wait_for, write_set
 
 from atlasfuse.jobs.batch.scheduler import Scheduler
 
 pytestmark = pytest.mark.xdist_group("slurm")
 NAMES = ["p", AWKWARD]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """The environment in which Slurm's commands reach it."""
-    script = EXAMPLES.parents[2] / "shared" / "tools" / "with-slurm"
-    if (
-        not script.exists()
-        or os.geteuid()
-        or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch")))
-    ):
-        pytest.skip("needs root, Slurm's daemons, munge and ../shared/tools/with-slurm")
-    words = [script, "sh", "-c", 'echo "$SLURM_CONF"; cat']
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        configuration = process.stdout.readline().strip()
-        assert configuration, "Slurm did not start"
-        environment = os.environ | ON_PATH | {"SLURM_CONF": configuration}
-        with open(configuration, "a") as file:
-            file.write("MaxArraySize=4\nSchedulerParameters=batch_sched_delay=0,sched_interval=1\n")
-            file.write("PartitionName=brief Nodes=ALL MaxTime=1\nPartitionName=shut Nodes=ALL State=DOWN\n")
-        slurm(environment, "scontrol", "reconfigure")
-        yield environment
 
 
 @pytest.fixture(scope="module")

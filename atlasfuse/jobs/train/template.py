@@ -134,7 +134,10 @@ def _transforms(shop: Workshop, frame: Atlas, atlases: Sequence[Atlas]) -> dict[
 
 def _typical_first(shop: Workshop) -> list[Atlas]:
     """By how far the structures' volumes lie from their medians. A missing one counts as a factor of e."""
-    facts = [native_facts([each], [atlas.images[0].grid]) for atlas, each in shop.segmentations.items()]
+    facts = [
+        native_facts([each], [atlas.images[0].grid], shop.workers)
+        for atlas, each in shop.segmentations.items()
+    ]
     logs = np.log([[own[v].volumes[0] if v in own else np.nan for v in shop.structures] for own in facts])
     gaps = np.nan_to_num(np.abs(logs - np.nanmedian(logs, 0)), nan=1) * np.isfinite(logs).mean(0)
     return [shop.atlases[i] for i in np.argsort(gaps.mean(1), kind="stable")]
