@@ -48,7 +48,20 @@ def ants_program(name):
 
 
 def registered_cases(cohort):
-    return sorted((DATA / cohort / "registered").iterdir())
+    """Folders of a target, its truth and an atlas set on its grid. What the data lack is made once."""
+    if (DATA / cohort / "registered").is_dir():
+        return sorted((DATA / cohort / "registered").iterdir())
+    folders = []
+    for target in sorted((DATA / cohort / "targets" / "images").iterdir()):
+        folder = OUT / "registered" / cohort / target.name.split(".")[0]
+        if not (folder / "truth.nii.gz").exists():
+            words = "--target", target, "--atlases", DATA / cohort / "atlases", "-o", folder, "--force"
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            subprocess.run([*ATLASFUSE, "register", *words], check=True, stdout=subprocess.DEVNULL)
+            shutil.copyfile(target, folder / "target.nii.gz")
+            shutil.copyfile(target.parents[1] / "labels" / target.name, folder / "truth.nii.gz")
+        folders.append(folder)
+    return folders
 
 
 def phantom_case(name, shape, spacing=None, atlases=12, structures=5, seed=0):
