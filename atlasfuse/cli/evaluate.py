@@ -26,10 +26,8 @@ scoring_options = combined(
     click.option(
         "--tolerance",
         type=float,
-        default=DEFAULT_TOLERANCE,
-        show_default=True,
         metavar="MM",
-        help="For surface Dice and added path length.",
+        help=f"For surface Dice and added path length.  [default: {DEFAULT_TOLERANCE:g} for a person]",
     ),
     click.option(
         "--criteria",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-DEFAULT_TOLERANCE = 2.0  # mm
+DEFAULT_TOLERANCE = 2.0  # mm, for a person
 CONVENTIONS = {
     "deepmind": "marching-cubes surface elements weighted by area; HD95 is the larger directed percentile",
     "medpy": "centres of border voxels; HD95 is the percentile of both directions pooled",

@@ -2,17 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+import statistics
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from atlasfuse.core.structures import Segmentation
+from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Grid, Volume, union_box
 from atlasfuse.errors import UsageError
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE, METRICS
 from atlasfuse.evaluate.criteria import Criterion, tolerance_of
-from atlasfuse.evaluate.runs import NO_RUNS, count_components, paint, runs_box, structure_runs, voxel_count
+from atlasfuse.evaluate.runs import NO_RUNS, count_components, runs_box, structure_runs, voxel_count
 from atlasfuse.evaluate.surfaces import SurfaceMeter
 from atlasfuse.runtime.workers import Workers
 
@@ -76,7 +78,7 @@ def measure(
     truth: Segmentation,
     *,
     convention: str = "deepmind",
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     covered: Container[int] = (),
     wanted: Callable[[int], bool] = lambda label: True,
     criterion_of: Callable[[int], Criterion | None] = lambda label: None,
@@ -89,6 +91,7 @@ def measure(
     A label's criterion may give it a tolerance of its own.
     """
     check_settings(convention, tolerance)
+    tolerance = default_tolerance([(result.grid, truth.grid)]) if tolerance is None else tolerance
     workers = workers or Workers(1)
     grid = _slice_first(truth.grid.canonical())
     flat = grid.shape[0] == 1 and result.grid.box_in(grid)[0] == slice(0, 1)
@@ -120,7 +123,7 @@ def measure_arrays(
     spacing: Sequence[float] = (1, 1, 1),
     *,
     convention: str = "deepmind",
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
 ) -> dict[int, dict[str, float]]:
     """The metrics of each label of two 3D label maps or masks. Axis 0 counts the slices.
 
@@ -135,10 +138,16 @@ def measure_arrays(
     return {m.label: m.values for m in measure(*pair, convention=convention, tolerance=tolerance)}
 
 
-def check_settings(convention: str, tolerance: float) -> None:
+def default_tolerance(cases: Iterable[Iterable[Grid]]) -> float:
+    """One for all cases. Of each one's grids the largest counts, since labels may be cropped to a lens."""
+    units = [unit_of(max(grids, key=lambda grid: math.prod(grid.shape))) for grids in cases]
+    return float(f"{DEFAULT_TOLERANCE * statistics.median_low(units or [1]):.3g}")
+
+
+def check_settings(convention: str, tolerance: float | None) -> None:
     if convention not in CONVENTIONS:
         raise UsageError(f"there is no convention {convention!r}. Choose from {', '.join(CONVENTIONS)}.")
-    if not 0 <= tolerance <= 1000:
+    if tolerance is not None and not 0 <= tolerance <= 1000:
         raise UsageError(f"--tolerance: {tolerance} is not a distance from 0 to 1000 mm.")
 
 
@@ -150,9 +159,15 @@ def _slice_first(grid: Grid) -> Grid:
 
 def _compare(result: Array, truth: Array, grid: Grid, meter: SurfaceMeter) -> dict[str, float]:
     box = union_box(runs_box(runs) for runs in (result, truth) if len(runs))
-    masks = [paint(runs, tuple(slice(s.start - 1, s.stop + 1) for s in box)) for runs in (result, truth)]
-    found, true, common = voxel_count(result), voxel_count(truth), int(np.count_nonzero(masks[0] & masks[1]))
-    values = meter.measure(*masks) | {
+    corner = np.array([side.start - 1 for side in box])
+    shape = tuple(side.stop - side.start + 2 for side in box)
+    strides = shape[1] * shape[2], shape[2], 1
+    edges = [
+        (runs[:, 2:] + (runs[:, :2] @ strides[:2])[:, None] - corner @ strides).ravel()
+        for runs in (result, truth)
+    ]
+    found, true, common = voxel_count(result), voxel_count(truth), _common(*edges)
+    values = meter.measure(edges[0], edges[1], shape) | {
         "dice": 2 * common / (found + true),
         "jaccard": common / (found + true - common),
         "sensitivity": common / true if true else math.nan,
@@ -163,3 +178,11 @@ def _compare(result: Array, truth: Array, grid: Grid, meter: SurfaceMeter) -> di
         "truth_components": count_components(truth),
     }
     return {name: values[name] for name in METRICS}
+
+
+def _common(first: Array, second: Array) -> int:
+    """The voxels that two structures share: those between their edges where both are inside."""
+    edges = np.concatenate([first, second])
+    order = np.argsort(edges, kind="stable")
+    inside = np.cumsum(1 - 2 * (order & 1))
+    return int(np.diff(edges[order])[inside[:-1] == 2].sum())

@@ -1,7 +1,8 @@
 """Exact distances from the points of one surface to the nearest of another, on any lattice, sheared or not.
 
-Most points have a partner within a few voxels, and find it by looking round in order of distance. The
-rest search the whole surface. No distance map of the whole box is made.
+Most points have a partner within a few rows, and find it by looking round in order of distance. The rest
+search a tree of boxes. scipy's k-d tree takes as long to import as a brain to evaluate, and is slow for
+points that lie far from a surface.
 """
 
 import math
@@ -9,76 +10,122 @@ import math
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import bool_3d, f64_1d, f64_2d, i32_2d, i64_1d
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import f64_1d, f64_2d, i64_1d, i64_2d
 
-_REACH = 8  # voxels: the furthest that a point looks round, in the direction where they lie closest
-# Importing scipy's k-d tree takes 0.3 s, and all else in evaluating a brain 0.4 s. Up to this many pairs of
-# points, a plain sweep is over sooner.
-_FEW_PAIRS = 5e8
+_REACH, _ROWS = 12, 100  # a point looks round in so many rows at most, none further off than _REACH
+_LEAF = 16  # points
+_SPREAD = (np.arange(1024)[:, None] >> np.arange(10) & 1) @ 8 ** np.arange(10)  # for Morton's order
 
 
 class NearestSearch:
     """For a lattice whose voxel edges in mm are the columns of `axes`. Distances past `limit` are inf."""
 
     def __init__(self, axes: Array, limit: float = math.inf) -> None:
-        self.axes, self.limit = axes, limit
-        radius = _REACH * np.linalg.svd(axes, compute_uv=False).min()
-        offsets = np.indices((2 * _REACH + 1,) * 3, np.int32).reshape(3, -1).T - _REACH
-        lengths = np.linalg.norm(offsets @ axes.T, axis=1)
-        order = np.argsort(lengths)[: np.count_nonzero(lengths <= min(radius, limit))]
-        self.offsets, self.lengths, self.complete = offsets[order], lengths[order], limit <= radius
+        self.axes, self.limit = np.linalg.qr(axes)[1], limit  # turned, so that boxes fit an oblique grid
+        self.pitch = float(axes[:, 2] @ axes[:, 2])
+        shifts = axes[:, 2] @ axes[:, :2] / self.pitch  # in voxels along a row, to the next slice and row
+        across = axes[:, :2] - np.outer(axes[:, 2], shifts)
+        offsets = np.indices((2 * _REACH + 1,) * 2).reshape(2, -1).T - _REACH
+        gaps = np.square(offsets @ across.T).sum(1)
+        order = np.argsort(gaps, kind="stable")
+        unseen = min(gaps[order[_ROWS]], (_REACH * np.linalg.svd(across, compute_uv=False).min()) ** 2)
+        self.complete, self.reach = limit**2 < unseen, min(unseen, limit**2)
+        order = order[gaps[order] <= self.reach]
+        self.offsets, self.rows = offsets[order], np.column_stack([gaps, offsets @ shifts])[order]
 
-    def distances(self, points: Array, surface: Array) -> Array:
-        """(P,) mm from these ascending flat indices to the nearest true voxel of a (Z, Y, X) bool array."""
-        distances = np.empty(points.size)
-        if _look_round(points, surface, self.offsets, self.lengths, distances) and not self.complete:
-            far = np.flatnonzero(np.isinf(distances))
-            queries = np.stack(np.unravel_index(points[far], surface.shape), 1) @ self.axes.T
-            targets = np.stack(np.unravel_index(np.flatnonzero(surface), surface.shape), 1) @ self.axes.T
-            distances[far] = _search_far(queries, targets, self.limit)
-        return distances
+    def distances(self, points: Array, others: Array, shape: tuple[int, ...]) -> Array:
+        """(P,) mm from each point to the nearest other. Both are ascending flat indices into `shape`."""
+        depth, height, width = shape
+        starts = np.bincount(others // width + 1, minlength=depth * height + 1).cumsum()
+        found = np.empty(points.size)
+        _look_round(points, others, starts, height, width, self.offsets, self.rows, self.pitch, found)
+        far = np.flatnonzero(found > self.reach)
+        found[far] = math.inf
+        if far.size and others.size and not self.complete:
+            queries, targets = (np.stack(np.unravel_index(p, shape), 1) for p in (points[far], others))
+            order = np.argsort(_SPREAD[targets * 1024 // max(shape)] @ (4, 2, 1))
+            found[far] = _search_far(queries @ self.axes.T, targets[order] @ self.axes.T, self.limit)
+        return np.sqrt(found)
 
 
 def _search_far(queries: Array, targets: Array, limit: float) -> Array:
-    if len(queries) * len(targets) > _FEW_PAIRS:
-        from scipy.spatial import KDTree
-
-        return KDTree(targets, balanced_tree=False).query(queries, distance_upper_bound=limit)[0]
-    targets, distances = targets[np.argsort(targets[:, 0], kind="stable")], np.empty(len(queries))
-    _sweep(queries, targets, np.searchsorted(targets[:, 0], queries[:, 0]), limit, distances)
-    return distances
+    """Squared distances. Node n of the tree has the children 2n and 2n + 1, and a leaf has _LEAF targets."""
+    firsts = np.arange(0, len(targets), _LEAF)
+    leaves = 1 << (firsts.size - 1).bit_length()
+    boxes, found = np.full((2 * leaves, 6), math.inf), np.empty(len(queries))  # least and minus greatest
+    boxes[leaves : leaves + firsts.size] = np.minimum.reduceat(np.hstack([targets, -targets]), firsts)
+    while leaves := leaves // 2:
+        children = boxes[2 * leaves : 4 * leaves]
+        boxes[leaves : 2 * leaves] = np.minimum(children[::2], children[1::2])
+    _descend(queries, targets, boxes, limit**2, np.empty(64, np.int64), found)
+    return found
 
 
 @kernel
-def _look_round(points: i64_1d, surface: bool_3d, offsets: i32_2d, lengths: f64_1d, out: f64_1d) -> int:
-    depth, height, width = surface.shape
-    unmatched = z = y = row_start = 0
+def _look_round(
+    points: i64_1d,
+    others: i64_1d,
+    starts: i64_1d,
+    height: int,
+    width: int,
+    offsets: i64_2d,
+    rows: f64_2d,
+    pitch: float,
+    out: f64_1d,
+) -> None:
+    """`rows` has the squared gap to the row at each offset, and how far that row is shifted along itself."""
+    depth = (starts.size - 1) // height
+    z = y = row_start = 0
     for p in range(points.size):
         if points[p] >= row_start + width:
             z, y = divmod(points[p] // width, height)
             row_start = (z * height + y) * width
-        out[p] = math.inf
-        for o in range(lengths.size):
-            k, j, i = z + offsets[o, 0], y + offsets[o, 1], points[p] - row_start + offsets[o, 2]
-            if (0 <= k < depth) & (0 <= j < height) & (0 <= i < width) and surface[k, j, i]:
-                out[p] = lengths[o]
+        best = math.inf
+        for o in range(rows.shape[0]):
+            if rows[o, 0] >= best:
                 break
-        else:
-            unmatched += 1
-    return unmatched
+            k, j = z + offsets[o, 0], y + offsets[o, 1]
+            if (0 <= k < depth) & (0 <= j < height):
+                row = k * height + j
+                level, low, high = row * width + points[p] - row_start, starts[row], starts[row + 1] - 1
+                while high - low > 1:
+                    middle = (low + high) >> 1
+                    low, high = (middle, high) if others[middle] - level < -rows[o, 1] else (low, middle)
+                if low <= high:
+                    along = min(abs(others[low] - level + rows[o, 1]), abs(others[high] - level + rows[o, 1]))
+                    best = min(best, rows[o, 0] + pitch * along * along)
+        out[p] = best
+
+
+@step
+def _gap(boxes: f64_2d, node: int, z: float, y: float, x: float) -> float:
+    return (
+        max(boxes[node, 0] - z, boxes[node, 3] + z, 0.0) ** 2
+        + max(boxes[node, 1] - y, boxes[node, 4] + y, 0.0) ** 2
+        + max(boxes[node, 2] - x, boxes[node, 5] + x, 0.0) ** 2
+    )
 
 
 @kernel
-def _sweep(queries: f64_2d, targets: f64_2d, starts: i64_1d, limit: float, out: f64_1d) -> None:
-    """From each start, go both ways along the sorted first coordinate until it alone is too far."""
+def _descend(
+    queries: f64_2d, targets: f64_2d, boxes: f64_2d, limit: float, stack: i64_1d, out: f64_1d
+) -> None:
+    leaves = boxes.shape[0] // 2
     for q in range(queries.shape[0]):
-        best = limit * limit
-        for first, stop, way in (starts[q], targets.shape[0], 1), (starts[q] - 1, -1, -1):
-            for p in range(first, stop, way):
-                along = (targets[p, 0] - queries[q, 0]) ** 2
-                if along >= best:
-                    break
-                across = (targets[p, 1] - queries[q, 1]) ** 2 + (targets[p, 2] - queries[q, 2]) ** 2
-                best = min(best, along + across)
-        out[q] = math.sqrt(best) if best < limit * limit else math.inf
+        z, y, x, best = queries[q, 0], queries[q, 1], queries[q, 2], math.inf
+        stack[0], top = 1, 1
+        while top:
+            top -= 1
+            node = stack[top]
+            if _gap(boxes, node, z, y, x) > min(best, limit):
+                continue
+            if node < leaves:  # the nearer child is taken first
+                second = int(_gap(boxes, 2 * node + 1, z, y, x) < _gap(boxes, 2 * node, z, y, x))
+                stack[top], stack[top + 1], top = 2 * node + 1 - second, 2 * node + second, top + 2
+                continue
+            for t in range((node - leaves) * _LEAF, min((node - leaves + 1) * _LEAF, targets.shape[0])):
+                best = min(
+                    best, (targets[t, 0] - z) ** 2 + (targets[t, 1] - y) ** 2 + (targets[t, 2] - x) ** 2
+                )
+        out[q] = best if best <= limit else math.inf

@@ -6,7 +6,7 @@ Runs are an (R, 4) int64 array in scan order. Its columns are z, y, the first x 
 import numpy as np
 
 from atlasfuse.core.structures import Segmentation
-from atlasfuse.core.volume import Array, Box, Grid, shift_box
+from atlasfuse.core.volume import Array, Box, Grid
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.types import i64_1d, i64_2d, u8_3d
 
@@ -63,9 +63,8 @@ def runs_box(runs: Array) -> Box:
 
 def paint(runs: Array, box: Box) -> Array:
     """The part of a structure inside `box`, as uint8 zeros and ones."""
-    corner = [side.start for side in box]
-    mask = np.zeros([side.stop for side in shift_box(box, [-c for c in corner])], np.uint8)
-    _paint(runs, corner[0], corner[1], corner[2], mask)
+    mask = np.zeros([side.stop - side.start for side in box], np.uint8)
+    _paint(runs, box[0].start, box[1].start, box[2].start, mask)
     return mask
 
 

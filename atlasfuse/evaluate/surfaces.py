@@ -1,4 +1,8 @@
-"""Distances between the surfaces of two structures, and the added path length."""
+"""Distances between the surfaces of two structures, and the added path length.
+
+A structure is given by its edges: the ascending flat indices at which its runs start and stop. No mask is
+made, so a stray voxel in a far corner costs no more than a near one.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,15 +13,16 @@ from atlasfuse.core.volume import Array
 from atlasfuse.evaluate.elements import element_areas, element_lengths
 from atlasfuse.evaluate.nearest import NearestSearch
 from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import u8_3d
+from atlasfuse.runtime.jit.types import i64_1d, u8_1d
 
 DISTANCES = "hausdorff", "hd95", "modified_hausdorff", "assd"
 _ROUNDING = 1 + 1e-5  # two voxels of 1 mm are within 2 mm, however a header rounds the spacing
+_CORNERS = np.indices((2, 2, 2)).reshape(3, 8).T
+_CROSS = np.array([(0, 0, 0), (0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0)])
 
 
 class _Surface(NamedTuple):
-    mask: Array  # (Z, Y, X) bool
-    points: Array  # (P,) its flat indices
+    points: Array  # (P,) ascending flat indices
     weights: Array  # (P,) the area or length that each point stands for
 
 
@@ -28,32 +33,32 @@ class SurfaceMeter:
     """
 
     def __init__(self, axes: Array, flat: bool, convention: str, tolerance: float) -> None:
-        self.flat, self.convention, self.tolerance = flat, convention, tolerance * _ROUNDING
-        self.lengths, self.areas = element_lengths(axes), element_areas(axes)
+        self.convention, self.tolerance = convention, tolerance * _ROUNDING
+        self.lengths = np.tile(element_lengths(axes), 16)
+        self.sizes = self.lengths if flat else element_areas(axes)
+        self.cross = _CROSS[: 5 if flat else 7]
         self.anywhere = NearestSearch(axes)
         # Slices moved out of each other's reach.
         normal = np.cross(axes[:, 1], axes[:, 2])
-        apart = normal * (2 * tolerance / np.linalg.norm(normal) + 1)
+        apart = normal / np.linalg.norm(normal) * (2 * tolerance + np.abs(axes).sum())
         self.in_slice = NearestSearch(np.column_stack([apart, axes[:, 1:]]), self.tolerance)
 
-    def measure(self, result: Array, truth: Array) -> dict[str, float]:
-        """The surface metrics of two uint8 masks that have a border of zeros, and are not both empty."""
-        codes = [_corner_codes(mask) for mask in (result, truth)]
-        outlines = [_elements(code & 15, self.lengths) for code in codes]
-        astray = np.isinf(self.in_slice.distances(outlines[1].points, outlines[0].mask))
-        added = {"added_path_length": float(outlines[1].weights[astray].sum())}
-        if not (outlines[0].points.size and outlines[1].points.size):
+    def measure(self, result: Array, truth: Array, shape: tuple[int, ...]) -> dict[str, float]:
+        """Of two structures' edges in a box whose outermost voxels they leave free. One may be empty."""
+        corners = [_coded(edges, _CORNERS, shape) for edges in (result, truth)]
+        found, true = (_surface(points, self.lengths.take(codes)) for points, codes in corners)
+        astray = np.isinf(self.in_slice.distances(true.points, found.points, shape))
+        added = {"added_path_length": float(true.weights[astray].sum())}
+        if not (result.size and truth.size):
             return dict.fromkeys(DISTANCES, math.inf) | {"surface_dice": 0.0} | added
-        if self.convention != "deepmind":
-            surfaces = [_border_voxels(mask, self.flat) for mask in (result, truth)]
-        else:
-            surfaces = outlines if self.flat else [_elements(code, self.areas) for code in codes]
-        return self._compare(*surfaces) | added
-
-    def _compare(self, result: _Surface, truth: _Surface) -> dict[str, float]:
+        if self.convention == "deepmind":
+            found, true = (_surface(points, self.sizes.take(codes)) for points, codes in corners)
+        else:  # the voxels that are inside, and share a face with the outside
+            voxels = (_coded(edges, self.cross, shape) for edges in (result, truth))
+            found, true = (_surface(points, codes & 1) for points, codes in voxels)
         directed = [
-            (self.anywhere.distances(mine.points, other.mask), mine.weights)
-            for mine, other in ((result, truth), (truth, result))
+            (self.anywhere.distances(mine.points, other.points, shape), mine.weights)
+            for mine, other in ((found, true), (true, found))
         ]
         distances, weights = map(np.concatenate, zip(*directed, strict=True))
         if self.convention == "deepmind":
@@ -62,13 +67,28 @@ class SurfaceMeter:
             hd95 = max(np.percentile(side, 95) for side, _ in directed)
         else:
             hd95 = np.percentile(distances, 95)
-        return {
+        return added | {
             "hausdorff": float(distances.max()),
             "hd95": float(hd95),
             "modified_hausdorff": max(_mean(*side) for side in directed),
             "assd": _mean(distances, weights),
             "surface_dice": _mean(distances <= self.tolerance, weights),
         }
+
+
+def _surface(points: Array, weights: Array) -> _Surface:
+    kept = np.flatnonzero(weights > 0)
+    return _Surface(points.take(kept), weights.take(kept))
+
+
+def _coded(edges: Array, stencil: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The points whose stencil lies partly inside, and their codes, where bit b tells that of offset b."""
+    offsets, count, room = stencil @ (shape[1] * shape[2], shape[2], 1), 8 * edges.size, -1
+    edges = np.append(edges, 1 << 62)
+    while room < count:
+        room, points, codes = count, np.empty(count, np.int64), np.empty(count, np.uint8)
+        count = _trace(edges, offsets, np.zeros_like(offsets), edges[0] - offsets, points, codes)
+    return points[:count], codes[:count]
 
 
 def _mean(values: Array, weights: Array) -> float:
@@ -82,34 +102,28 @@ def _weighted_percentile(values: Array, weights: Array, share: float) -> float:
     return float(ranked[np.searchsorted(below, share * below[-1])])
 
 
-def _elements(codes: Array, sizes: Array) -> _Surface:
-    """The corners whose voxels are neither all outside (code 0) nor all inside (the last code)."""
-    mask = codes - np.uint8(1) < sizes.size - 2
-    points = np.flatnonzero(mask)
-    return _Surface(mask, points, sizes.take(codes.take(points)))
-
-
-def _border_voxels(mask: Array, flat: bool) -> _Surface:
-    """The voxels that share a face with the outside."""
-    inner = mask.copy()
-    for axis in range(flat, 3):
-        inner &= np.roll(mask, 1, axis) & np.roll(mask, -1, axis)
-    border = mask > inner
-    points = np.flatnonzero(border)
-    return _Surface(border, points, np.ones(points.size))
-
-
-def _corner_codes(mask: Array) -> Array:
-    codes = np.empty([size - 1 for size in mask.shape], np.uint8)
-    _encode(mask, codes)
-    return codes
-
-
 @kernel
-def _encode(mask: u8_3d, codes: u8_3d) -> None:
-    for z in range(codes.shape[0]):
-        for y in range(codes.shape[1]):
-            a, b, c, d, out = mask[z, y], mask[z, y + 1], mask[z + 1, y], mask[z + 1, y + 1], codes[z, y]
-            for x in range(out.size):
-                near = a[x] | b[x] << 2 | c[x] << 4 | d[x] << 6
-                out[x] = near | a[x + 1] << 1 | b[x + 1] << 3 | c[x + 1] << 5 | d[x + 1] << 7
+def _trace(
+    edges: i64_1d, offsets: i64_1d, passed: i64_1d, ahead: i64_1d, points: i64_1d, codes: u8_1d
+) -> int:
+    """Go from one change of the code to the next. Counts all points, and writes those that have room.
+
+    Each offset has `passed` so many edges, and meets its next one `ahead`. The last edge lies past all.
+    """
+    count = code = here = 0
+    while True:
+        there = ahead[0]
+        for bit in range(1, offsets.size):
+            there = min(there, ahead[bit])
+        if there > edges[-1] // 2:
+            return count
+        if 0 < code < (1 << offsets.size) - 1:
+            for n in range(count, min(count + there - here, points.size)):
+                points[n], codes[n] = here + n - count, code
+            count += there - here
+        here = there
+        for bit in range(offsets.size):
+            met = int(ahead[bit] == here)
+            code ^= met << bit
+            passed[bit] += met
+            ahead[bit] = edges[passed[bit]] - offsets[bit]

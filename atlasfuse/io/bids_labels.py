@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from atlasfuse.core.naming import described, from_names, numbered, structure_key
+from atlasfuse.core.naming import from_names, numbered
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Source
-from atlasfuse.errors import AtlasfuseError, GridError
+from atlasfuse.errors import AtlasfuseError, GridError, log
 from atlasfuse.io import bids
 from atlasfuse.io.bids import File
 from atlasfuse.io.cases import Entry, list_cases
@@ -33,7 +33,8 @@ class Labels:
         self.is_bids = bids.is_dataset(root)
         self.root = _derivative(root) if self.is_bids else root
         self.groups: dict[Path, list[File]] = {}  # by their first file
-        self.tables: dict[Path, Mapping[int, Structure]] = {}
+        self._tables_in = cache(lambda folder: list(folder.glob("*dseg.tsv")))  # the root lists everybody
+        self._names_in = cache(_read_names)
         by_scan = defaultdict(list)
         for file in _label_files(self.root) if self.is_bids else map(File, list_cases(root).values()):
             by_scan[file.scan_name if self.is_bids else file].append(file)
@@ -42,39 +43,45 @@ class Labels:
             self.groups[files[0].path] = files
         self.files = [files[0] for files in self.groups.values()]
 
-    def open(self, first: Path, *, named: bool = False) -> Source[Segmentation]:
-        """With the names of its dseg.tsv. If `named`, those count and not the values."""
+    def open(self, first: Path) -> Source[Segmentation]:
+        """With the names of its dseg.tsv, or else of its provenance."""
         files = self.groups[first]
         if len(files) > 1 or ("label" in files[0].entities and files[0].suffix != "dseg"):
             return _open_masks(files)
         source, table = open_segmentation(first), self._table_file(files[0])
-        if not (names := self.names(files[0])):
-            return source
-        return Source(
-            source.name,
-            source.grid,
-            lambda: _with_names(source.read(), names, named),
-            (*source.files, *filter(None, [table])),
-        )
-
-    def names(self, file: File) -> Mapping[int, Structure]:
-        """From the table, or from the provenance of a result of ours."""
-        if not (table := self._table_file(file)):
-            rows = read_json(provenance_path(file.path)).get("structures", ())
-            return {row["label"]: Structure(row["name"]) for row in rows if row["name"]}
-        if table not in self.tables:
-            listed = read_label_table(table).items()
-            self.tables[table] = {value: own for value, own in listed if own.name != f"Label_{value}"}
-        return self.tables[table]
+        names = self._names_in(table) if table else recorded_names(first)
+        return with_names(replace(source, files=(*source.files, *filter(None, [table]))), names)
 
     def _table_file(self, file: File) -> Path | None:
         """By inheritance: the nearest whose entities are all the file's, and of those the fullest."""
         parts = stem(file.path).split("_")
         for folder in file.path.parents if self.is_bids and file.suffix == "dseg" else ():
-            fitting = [t for t in folder.glob("*dseg.tsv") if set(t.stem.split("_")) <= set(parts)]
+            fitting = [t for t in self._tables_in(folder) if set(t.stem.split("_")) <= set(parts)]
             if fitting or folder == self.root:
                 return max(fitting, key=lambda table: len(table.name), default=None)
         return None
+
+
+def recorded_names(result: Path) -> dict[int, Structure]:
+    """Those in the provenance of a result of ours."""
+    with suppress(LookupError, TypeError, ValueError):
+        rows = read_json(provenance_path(result))["structures"]
+        return {int(row["label"]): Structure(str(row["name"])) for row in rows if row["name"]}
+    return {}
+
+
+def with_names(source: Source[Segmentation], names: Mapping[int, Structure]) -> Source[Segmentation]:
+    """Names for a label map that has none of its own."""
+
+    def read() -> Segmentation:
+        found = source.read()
+        return found if found.structures else replace(found, structures=names)
+
+    return replace(source, read=read)
+
+
+def _read_names(table: Path) -> Mapping[int, Structure]:
+    return {value: own for value, own in read_label_table(table).items() if own.name != f"Label_{value}"}
 
 
 def bids_atlases(path: Path) -> list[Entry]:
@@ -142,21 +149,15 @@ def pair_datasets(truth: Path, results: Mapping[str, Path], study: Path | None, 
     listed = {method: paired(truths, side.files, problems) for method, side in sides.items()}
     scans: dict[str, tuple[Path, ...]] = {}
     sources = [study] if study else _sources(true.root)
-    near = bids.by_frame(scan for source in sources for scan in bids.scans_of(source))
+    near = bids.by_frame(scan for source in sources for scan in bids.scans_of(source) if scan.path.exists())
     for case, file in truths.items():
         if found := _scans_on_grid(file, near.get(file.frame, [])):
             scans[case] = (found[bids.usual_first(found)[0]][0].path,)
     everyone = [true, *sides.values()]
-    values = defaultdict(set)
-    for side in everyone:
-        for file in side.files:
-            for value, structure in side.names(file).items():
-                values[structure_key(structure.name)].add(value)
-    named = any(len(own) > 1 for own in values.values())  # the tables number one structure differently
 
     def opener(path: Path) -> Path | Source[Segmentation]:
         side = next(side for side in everyone if path in side.groups)
-        return side.open(path, named=named) if extension(path) not in ("", ".dcm") else path
+        return side.open(path) if extension(path) not in ("", ".dcm") else path
 
     return Pairs({case: file.path for case, file in truths.items()}, listed, scans, opener)
 
@@ -174,10 +175,11 @@ def is_ours(root: Path) -> bool:
 def _derivative(root: Path) -> Path:
     if _label_files(root):
         return root
-    found = [each for each in sorted(root.glob("derivatives/*")) if not is_ours(each) and _label_files(each)]
-    if len(found) == 1:
-        return found[0]
-    remedy = f"Name one of {', '.join(map(str, found))}" if found else "Name the derivative that has them"
+    found = [each for each in sorted(root.glob("derivatives/*")) if _label_files(each)]
+    if len(others := [each for each in found if not is_ours(each)]) == 1:
+        log.info("Taking the labels of %s.", others[0])
+        return others[0]
+    remedy = f"Name {' or '.join(map(str, found))}" if found else "Name the derivative that has them"
     raise AtlasfuseError(f"{root} holds no labels such as sub-01/anat/sub-01_dseg.nii.gz. {remedy}.")
 
 
@@ -219,14 +221,6 @@ def _on_grid(labels: File, files: Sequence[File]) -> list[File]:
         return True
 
     return list(filter(fits, files))
-
-
-def _with_names(labels: Segmentation, names: Mapping[int, Structure], named: bool) -> Segmentation:
-    if labels.named:
-        return labels
-    if not named:
-        return replace(labels, structures=names)
-    return replace(labels, structures=described(replace(labels, structures=names)), named=True)
 
 
 def _open_masks(files: Sequence[File]) -> Source[Segmentation]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Box, Grid, Volume, union_box
 from atlasfuse.evaluate.runs import paint, runs_box
 from atlasfuse.report.page import Html, tag
@@ -14,7 +15,7 @@ from atlasfuse.report.page import Html, tag
 # For the plane across each canonical axis: its name, and the marks at the left, right, top and bottom.
 _PLANES = ("axial", "RLAP"), ("coronal", "RLSI"), ("sagittal", "APSI")
 _SOFT_TISSUE = -160.0, 240.0  # HU
-_MARGIN_MM, _MARGIN_VOXELS = 12, 24  # the lesser of the two, for small animals' sake
+_MARGIN_MM = 12  # for a person
 MOST_PICTURES = 24  # in one report
 
 
@@ -44,8 +45,7 @@ def cut_planes(
     """A cube around the contours, its side in mm, and for each axis a slice of the masks and the image."""
     whole = tuple(slice(0, size) for size in grid.shape)
     extent = union_box([runs_box(contour.runs) for contour in contours] or [whole])
-    margin_mm = min(margin_mm, _MARGIN_VOXELS * min(grid.spacing))
-    side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * margin_mm
+    side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * margin_mm * unit_of(grid)
     view = tuple(_widened(side, side_mm / edge) for side, edge in zip(extent, grid.spacing, strict=True))
     planes = {}
     for axis in range(3):

@@ -76,7 +76,16 @@ def cohort_json(cohort: Cohort, **more: Any) -> str:
         ],
         "rows": [dict(zip(COLUMNS, record, strict=True)) for record in records(cohort)],
     }
-    return json.dumps(_strict(document), indent=1, allow_nan=False) + "\n"
+    return (
+        "{\n" + ",\n".join(f'"{key}": {_lines(_strict(value))}' for key, value in document.items()) + "\n}\n"
+    )
+
+
+def _lines(value: Any) -> str:
+    """One for each record. With `indent`, json is five times slower."""
+    if isinstance(value, list) and value:
+        return "[\n " + ",\n ".join(map(json.dumps, value)) + "\n]"
+    return json.dumps(value)
 
 
 def _rounded(value: float) -> float | None:

@@ -119,7 +119,7 @@ def test_the_search_finds_what_comparing_all_pairs_finds(seed, density, limit):
     other[..., :25] = False
     other[0, 0, -1] = True
     expected = cdist(np.argwhere(mine) @ axes.T, np.argwhere(other) @ axes.T).min(1)
-    found = NearestSearch(axes, limit).distances(np.flatnonzero(mine), other)
+    found = NearestSearch(axes, limit).distances(np.flatnonzero(mine), np.flatnonzero(other), other.shape)
     np.testing.assert_allclose(found, np.where(expected <= limit, expected, np.inf))
 
 

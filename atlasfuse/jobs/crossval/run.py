@@ -52,16 +52,15 @@ def cross_validate(
     register = mirror or register
     if register is None and not found.aligned:
         log.info("The images are not on one grid, so they are registered; --no-register says otherwise.")
+    elif register is None and imaged and found.leave_one_out:
+        log.info("The images are on one grid, and taken as registered. If they are not, give --register.")
     register = not found.aligned if register is None else register
-    runner = _Runner(
-        contest.recipes,
-        scoring,
-        Alignment(output, mirror=mirror) if register else None,
-        output,
-        workers,
-        force,
-    )
+    alignment = Alignment(output, mirror=mirror) if register else None
+    runner = _Runner(contest.recipes, scoring, alignment, output, workers, force)
     reports = [output / name for name in REPORTS]
+    ours = force or (output / "segmentations").is_dir() or "command" in read_json(output / "results.json")
+    for path in (path for path in reports if path.exists() and not ours):
+        raise AtlasfuseError(f"{path} was not written by crossval, and would be lost. Choose another folder.")
     sources = [source for fold in found.folds for source in (fold.truth, *fold.inputs.sources())]
     files = {atlases, *scoring.files, *(file for source in sources for file in source.files)}
     labels = [
@@ -79,9 +78,9 @@ def cross_validate(
         pairing.trials.append(Trial(fold.case, fold.truth, opened, next(iter(fold.inputs.target), None)))
     cohort = measure_cohort(pairing, scoring, workers)
     best, *others = cohort.ranking
-    subjects = {fold.case: fold.subject for fold in found.folds if fold.subject}
+    subjects = {**cohort.subjects, **{fold.case: fold.subject for fold in found.folds if fold.subject}}
     cohort = replace(cohort, subjects=subjects, pairs=contest.pairs or [(best, other) for other in others])
-    command = _command(contest.recipes[best], atlases, found, runner.alignment, scoring)
+    command = _command(contest.recipes[best], atlases, found, alignment, scoring)
     described = {method: recipe.describe() for method, recipe in contest.recipes.items()}
     cohort = save(cohort, pairing.trials, scoring, reports, workers, methods=described, command=command)
     return cohort, command

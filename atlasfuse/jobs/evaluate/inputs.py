@@ -11,8 +11,9 @@ from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.io.atlas_sets import list_targets
 from atlasfuse.io.bids import is_dataset
 from atlasfuse.io.bids_labels import pair_datasets
-from atlasfuse.io.cases import holds_one_case, list_cases
+from atlasfuse.io.cases import holds_one_case, list_cases, role_folders
 from atlasfuse.io.exports import exported_entries
+from atlasfuse.io.outputs import provenance_path
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch.records import records
@@ -46,6 +47,9 @@ class Pairing:
 
     def add(self, case: str, truth: Path, results: Mapping[str, Path], target: Path | None) -> None:
         self.files += filter(None, (truth, *results.values(), target))
+        ours = [provenance_path(path).exists() for path in (truth, *results.values())]
+        if results and ours[0] and not any(ours[1:]):
+            log.warning("The truth is a result of atlasfuse, and the result is not. Is the truth given last?")
         image = self._attempt(lambda: open_image(target)) if target else None
         true = self._attempt(
             lambda: open_truth(self.opener(truth), results.values(), image.grid if image else None)
@@ -94,6 +98,7 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
         images = list_targets(target, names=pairs.truths) if target and not study else pairs.scans
         pairing.opener = pairs.opener
         return _add_cases(pairing, pairs.truths, pairs.results, named, images, target)
+    truth = role_folders(truth).get("labels", truth) if all_folders else truth  # of a set
     exported = {entry.name: entry for entry in exported_entries(truth)} if all_folders else {}
     one_case = folders == "masks" or not all_folders
     if folders == "auto" and all_folders:

@@ -11,23 +11,17 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.core.selection import without
-from atlasfuse.core.structures import Segmentation, Structure
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.core.structures import Segmentation
+from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.evaluate.cohort import Origin
 from atlasfuse.evaluate.runs import structure_runs
+from atlasfuse.io.bids_labels import recorded_names
 from atlasfuse.io.outputs import provenance_path, read_json
+from atlasfuse.io.ownership import state_of
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 
 _UNREADABLE = OSError, ValueError, LookupError, TypeError, AttributeError
-
-
-def recorded_names(result: Path) -> dict[int, Structure]:
-    try:
-        rows = read_json(provenance_path(result))["structures"]
-        return {int(row["label"]): Structure(str(row["name"])) for row in rows if row["name"]}
-    except _UNREADABLE:
-        return {}
 
 
 def own_part(result: Segmentation, path: Path) -> Segmentation:
@@ -56,6 +50,8 @@ class Origins:
             provenance = read_json(provenance_path(result))
             atlases, options = provenance["inputs"]["atlases"], provenance["options"]
             stages = [options.get(stage) for stage in ("method", "mrf", "refine")]
+            if "output" in provenance and state_of(result) == "edited":
+                log.warning("%s was edited, so its scores are not those of the method.", result.absolute())
             # A run that saw no images, or one of release 0.1.0, could not tell; the labels may.
             same = provenance.get("same_as_target")
             same, checked = (same, True) if same is not None else self._same_labels(atlases, result, truth)

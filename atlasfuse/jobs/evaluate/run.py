@@ -14,8 +14,9 @@ from atlasfuse.core.selection import NOT_ASKED, SKIPPED
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.evaluate.cohort import Cohort, Origin, Row
-from atlasfuse.evaluate.metrics import Measurement, absent
+from atlasfuse.evaluate.metrics import Measurement, absent, default_tolerance
 from atlasfuse.evaluate.runs import NO_RUNS, structure_runs
+from atlasfuse.io.bids import entities
 from atlasfuse.io.outputs import check_outputs, write_text
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.evaluate.inputs import Pairing, Trial, pair_files
@@ -61,6 +62,10 @@ def check_complete(cohort: Cohort) -> None:
 
 def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Cohort:
     """Threads take a case each, or share the structures if there is one case."""
+    sources = ((trial.truth, trial.target, *trial.results.values()) for trial in pairing.trials)
+    grids = ([source.grid for source in own if source] for own in sources)
+    tolerance = default_tolerance(grids) if scoring.tolerance is None else scoring.tolerance
+    scoring = replace(scoring, tolerance=tolerance)
     inner = workers if len(pairing.trials) == 1 else Workers(1)
     table, rules, known = scoring.naming[0], scoring.rules, Origins()
     with held_warnings() as warnings:
@@ -81,7 +86,8 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
     counted = {(s.label, s.name) for each in measured.values() for s in each.rows if s.counts_in("dice")}
     if unused := [rule.structure for rule in rules if not any(rule.applies_to(*pair) for pair in counted)]:
         warnings.append(f"The criteria name {', '.join(unused)}, for which nothing was measured.")
-    cohort = Cohort(results, scoring.convention, scoring.tolerance, problems, origins=origins)
+    subjects = {trial.case: entities(trial.case).get("sub", "") for trial in pairing.trials}
+    cohort = Cohort(results, scoring.convention, tolerance, problems, subjects, origins=origins)
     notes = [*pairing.notes, *_omissions(measured.values(), bool(rules))]
     return replace(cohort, warnings=grouped([*pairing.warnings, *sorted(warnings)]), notes=notes)
 

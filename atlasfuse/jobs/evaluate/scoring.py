@@ -1,26 +1,26 @@
 """One result against one truth: the rules that `evaluate`, `crossval` and Python's `compare` share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from atlasfuse.core.layers import present_labels
-from atlasfuse.core.naming import placeholder_numbers, unify
+from atlasfuse.core.naming import described, placeholder_numbers, structure_key, unify
 from atlasfuse.core.selection import Selection, not_anatomy
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.evaluate.cohort import pooled
-from atlasfuse.evaluate.columns import DEFAULT_TOLERANCE
 from atlasfuse.evaluate.criteria import Criterion, criterion_for
 from atlasfuse.evaluate.metrics import Measurement, check_settings, measure
+from atlasfuse.io.bids_labels import recorded_names, with_names
 from atlasfuse.io.criteria import read_criteria
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.paths import is_dicom
 from atlasfuse.io.segmentations import open_segmentation
-from atlasfuse.jobs.evaluate.origins import own_part, recorded_names
+from atlasfuse.jobs.evaluate.origins import own_part
 from atlasfuse.runtime.workers import Workers
 
 Side = Path | Source[Segmentation]
@@ -40,7 +40,7 @@ class Scoring:
     """How structures are matched and measured."""
 
     convention: str = "deepmind"
-    tolerance: float = DEFAULT_TOLERANCE
+    tolerance: float | None = None  # mm; by default it follows the anatomy's size
     label_table: Path | None = None
     aliases: Path | None = None
     criteria: Path | None = None
@@ -59,6 +59,10 @@ class Scoring:
     def rules(self) -> list[Criterion]:
         return read_criteria(self.criteria) if self.criteria else []
 
+    @cached_property
+    def _rule_for(self) -> Callable[[int, str], Criterion | None]:
+        return cache(partial(criterion_for, criteria=self.rules))
+
     @property
     def selection(self) -> Selection:
         return Selection(tuple(self.structures), tuple(self.skip))
@@ -70,6 +74,8 @@ class Scoring:
     def matched(self, result: Segmentation, truth: Segmentation) -> list[Segmentation]:
         """The two with one label for each structure. A plain mask goes with a sole named structure."""
         table, aliases = self.naming
+        if not (result.named or truth.named):
+            result, truth = (_by_name_if_renumbered(s, table or truth.structures) for s in (result, truth))
         if result.named != truth.named:
             named, plain = (result, truth) if result.named else (truth, result)
             labels = present_labels(plain)
@@ -82,12 +88,12 @@ class Scoring:
     def measure(self, result: Segmentation, truth: Segmentation, workers: Workers) -> Scored:
         """Of the two as they were read."""
         pair = self.matched(result, truth)
-        described = {label: own for side in pair for label, own in side.structures.items()}
+        listed = {label: own for side in pair for label, own in side.structures.items()}
         scored = Scored([], pair[0].named, {}, {})
-        selection = self._selection_for(pair[0], described)
+        selection = self._selection_for(pair[0], listed)
 
         def wanted(label: int) -> bool:
-            scored.structures[label] = described.get(label, Structure(""))
+            scored.structures[label] = listed.get(label, Structure(""))
             scored.left_out.update(selection.left_out({label: scored.structures[label]}))
             return label not in scored.left_out
 
@@ -98,18 +104,18 @@ class Scoring:
             # Names make a label map no less complete, but it cannot hold a structure that has no value.
             covered=() if truth.named else self.naming[0] or truth.structures,
             wanted=wanted,
-            criterion_of=lambda label: criterion_for(label, scored.structures[label].name, self.rules),
+            criterion_of=lambda label: self._rule_for(label, scored.structures[label].name),
             workers=workers,
         )
         return scored._replace(rows=rows)
 
-    def _selection_for(self, result: Segmentation, described: Mapping[int, Structure]) -> Selection:
+    def _selection_for(self, result: Segmentation, listed: Mapping[int, Structure]) -> Selection:
         """Whoever has segmented nothing but a tumour means to have it measured."""
-        unusual = {label for label, structure in described.items() if not_anatomy(structure)}
+        unusual = {label for label, structure in listed.items() if not_anatomy(structure)}
         if unusual and not self.structures:
             own = set(result.structures if result.named else present_labels(result))
             if own and own <= unusual:
-                return Selection(["all"], [*self.skip, *(described[label].name for label in unusual - own)])
+                return Selection(["all"], [*self.skip, *(listed[label].name for label in unusual - own)])
         return self.selection
 
     def check_choice(self, scored: Iterable[Scored]) -> None:
@@ -144,19 +150,19 @@ def open_result(result: Side, truth: Source[Segmentation]) -> Source[Segmentatio
     return Source(source.name, source.grid, lambda: own_part(source.read(), result), source.files)
 
 
-def open_named(path: Path, reference: Grid | None = None) -> Source[Segmentation]:
-    """A label map that atlasfuse wrote has the names of its structures in its provenance file."""
-    source = open_segmentation(path, reference=reference)
-
-    def read() -> Segmentation:
-        found = source.read()
-        return found if found.structures else replace(found, structures=recorded_names(path))
-
-    return Source(source.name, source.grid, read, source.files)
-
-
 def _opened(side: Side, reference: Grid | None) -> Source[Segmentation]:
-    return open_named(side, reference) if isinstance(side, Path) else side
+    if not isinstance(side, Path):
+        return side
+    return with_names(open_segmentation(side, reference=reference), recorded_names(side))
+
+
+def _by_name_if_renumbered(side: Segmentation, table: Mapping[int, Structure]) -> Segmentation:
+    """A label map is matched by value, unless it gives one of the table's names another value."""
+    values = {(structure_key(own.name), label) for label, own in table.items()}
+    theirs = {(structure_key(own.name), label) for label, own in side.structures.items()}
+    if side.named or not dict(theirs - values).keys() & dict(values - theirs).keys():
+        return side
+    return replace(side, structures=described(side), named=True)
 
 
 def _lacks_grid(side: Side) -> bool:
