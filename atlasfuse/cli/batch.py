@@ -6,6 +6,7 @@ import click
 from atlasfuse.cli.common import PATH, combined, command
 from atlasfuse.cli.options import (
     atlas_options,
+    channel_labels_option,
     constraint_options,
     flatten_option,
     force_option,
@@ -20,6 +21,7 @@ from atlasfuse.errors import UsageError
 from atlasfuse.runtime.workers import Workers
 
 _FORMATS = ("nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "mgz", "dcm", "seg.dcm", "masks", "bids")
+_SIZE = r"(?i)\d+[KMGT]B?|\d{3,}|0"  # to Slurm, a bare 16 is megabytes
 _EXTRAS = {
     "--save-probabilities": "probabilities",
     "--save-uncertainty": "uncertainty",
@@ -65,6 +67,13 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
 @selection_options
 @constraint_options
 @click.option(
+    "--opinion",
+    type=PATH,
+    metavar="DIR",
+    help="Your own network's probabilities P for each target: NAME.npz from nnU-Net, or volumes.",
+)
+@channel_labels_option
+@click.option(
     "-o", "--output", type=PATH, required=True, metavar="DIR", help="For the labels and summary.csv."
 )
 @click.option("--format", type=click.Choice(_FORMATS, False), default=_FORMATS[0], help="Of the labels.")
@@ -88,7 +97,7 @@ def _slurm_option(flag: str, metavar: str, pattern: str, text: str, default: str
     "Slurm's limit per target: 30 or 2:00:00.",
     "120",
 )
-@_slurm_option("--memory", "SIZE", r"(?i)\d+([KMGT]B?)?", "Slurm's memory per target: 8G or 500M.", "8G")
+@_slurm_option("--memory", "SIZE", _SIZE, "Slurm's memory per target: 8G or 500M.", "8G")
 @_slurm_option("--cpus", "N", r"[1-9]\d*", "Slurm's processors per target.", "--threads, or 2")
 @click.option("--dry-run", is_flag=True, help="List what would be done, and change nothing.")
 @recipe_options

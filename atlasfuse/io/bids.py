@@ -61,7 +61,9 @@ class File:
 
     def fits(self, selector: str) -> bool:
         """Does it have the suffix and entities of a selector such as T2w or acq-tse_T2w?"""
-        return set(selector.lower().split("_")) <= set(stem(self.path).lower().split("_"))
+        parts = set(selector.lower().split("_"))
+        own_suffix = self.suffix.lower() in parts or all("-" in part for part in parts)  # T1w_brain is no T1w
+        return own_suffix and parts <= set(stem(self.path).lower().split("_"))
 
     def closest(self, others: Iterable["File"]) -> list["File"]:
         """Those of the same session that contradict none of its entities and share the most."""

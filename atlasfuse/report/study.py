@@ -14,6 +14,7 @@ from atlasfuse.report.findings import some
 from atlasfuse.report.page import Html, bullets, cards, folded, note, page, section, table, tag
 from atlasfuse.report.plots import box_plot
 
+TITLE = "Cohort report"
 _LONG_TABLE, _MOST_ROWS, _MOST_REASONS = 25, 500, 5
 _SCANS = (
     "Axial, coronal and sagittal slices, with the patient's right on the left. Scans with the most "
@@ -35,7 +36,7 @@ def study_report(study: Study, thumbnails: Mapping[str, bytes], links: Mapping[s
     tiles = (_tile(study, index, thumbnails, links) for index in measured)
     unlabelled = _listed(f"{len(lacking)} of {len(scans)}", ("Scan", "Status", "Cause"), lacking, 3)
     return page(
-        "Cohort report",
+        TITLE,
         "No truth was used.",
         cards(figures),
         section("Without a result", unlabelled, alert=True) if lacking else "",

@@ -1,4 +1,5 @@
 import os
+import queue
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from atlasfuse.io.volumes import open_image, write_volume
 from atlasfuse.jobs.batch import executors
 from atlasfuse.jobs.batch.records import Record
 from atlasfuse.jobs.batch.results import Outcome, write_summary
+from atlasfuse.jobs.batch.task import Task
 
 
 @pytest.fixture
@@ -166,6 +168,7 @@ def test_slurm_is_never_silently_local(cohort, atlasfuse):
     assert "sbatch is not on the PATH" in done.stderr and not (cohort / "out").exists()
     assert "--executor slurm" in atlasfuse(*arguments(cohort, "--memory", "4G"), status=2).stderr
     assert "--partition" in atlasfuse(*arguments(cohort, "--partition", "a\nid"), status=2).stderr
+    assert "8G or 500M" in atlasfuse(*arguments(cohort, "--memory", "16"), status=2).stderr
 
 
 def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
@@ -196,3 +199,17 @@ def test_a_worker_that_ignores_the_signal_is_killed(monkeypatch):
     os.waitpid(worker.process.pid, os.WUNTRACED)
     worker.stop()
     assert worker.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
+
+def test_ctrl_c_does_not_break_into_a_worker(cohort):
+    """Only `batch` stops it, and once."""
+    ended = queue.SimpleQueue()
+    worker = executors._Worker(1, ended)
+    idle = Task(None, None, None, None, "", Record(cohort, "nobody"))
+    for _ in range(2):
+        worker.start(idle)
+        ended.get()
+        assert worker.process.poll() is None
+        worker.process.send_signal(signal.SIGINT)
+    worker.stop()
+    assert worker.process.returncode == 1

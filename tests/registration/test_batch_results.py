@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 from batch_cases import cli, in_this_process
@@ -148,3 +149,89 @@ def test_a_value_means_one_structure_in_all_patients():
     values = {(row["name"], row["label"]) for row in rows(OUT / "summary.csv")}
     assert values == {("Gland_L", "1"), ("L_Gland", "1"), ("Jaw", "2"), ("Stem", "3"), ("Brain", "4")}
     assert np.array_equal(open_image(OUT / "n.nii.gz").read().array == 2, labels.array == 3)
+
+
+def edit(name="p"):
+    volume = open_image(OUT / f"{name}.nii.gz").read()
+    volume.array[:2, 0, 0] = 9
+    write_volume(OUT / f"{name}.nii.gz", volume)
+    return (OUT / f"{name}.nii.gz").read_bytes()
+
+
+def test_corrected_labels_are_their_scans_result_until_it_changes():
+    batch()
+    corrected = edit()
+    assert "kept because they were edited: p." in batch("--report", "pages")
+    assert Path("pages/index.html").read_text("utf-8").count("<img") == 2
+    for other in ("--method", "staple"), ("--structures", "1"):
+        assert "was edited" in batch(*other, status=1)
+        assert statuses(OUT) == {"p": "edited", "q": "done"}
+    shutil.copy("targets/images/q.nii.gz", "targets/images/p.nii.gz")
+    for _ in range(2):
+        assert "was edited" in batch(status=1) and statuses(OUT)["p"] == "failed"
+    assert (OUT / "p.nii.gz").read_bytes() == corrected
+
+
+def test_a_mistyped_option_costs_no_result(monkeypatch):
+    batch("--save-probabilities", "more")
+    summary = (OUT / "summary.csv").read_bytes()
+    assert "nothing is called 'Lver'" in batch("--structures", "Lver", status=1)
+    assert (OUT / "summary.csv").read_bytes() == summary
+    batch("--save-probabilities", "more", "--mask", "atlases/labels", status=1)
+    assert not [*OUT.glob("*.nii.gz"), *Path("more").iterdir()]
+    monkeypatch.setattr(task, "fuse_files", pytest.fail)
+    batch("--save-probabilities", "more")
+    assert (OUT / "summary.csv").read_bytes() == summary and len([*Path("more").iterdir()]) == 2
+
+
+def test_a_users_own_summary_and_index_stay():
+    OUT.mkdir()
+    for name in "summary.csv", "index.html":
+        (OUT / name).write_text("mine")
+    assert "summary.csv was not written by atlasfuse" in batch(status=1)
+    (OUT / "summary.csv").unlink()
+    assert all("index_.html shows" in batch("--report", OUT) for _ in range(2))
+    assert (OUT / "index.html").read_text() == "mine"
+
+
+def test_a_table_says_when_results_differ_in_their_making_and_has_no_volume_for_what_was_not_sought():
+    assert "alike" not in batch()
+    Path("one.csv").write_text("image\ntargets/images/q.nii.gz\n")
+    assert "p and q differ in options" in batch(
+        "--targets", "one.csv", "--method", "lwv", "--structures", "1"
+    )
+    shutil.copy("atlases/labels/a.nii.gz", OUT)
+    said = cli("volumes", OUT, "-o", "v.csv")
+    assert "p and q differ in options" in said and "left out: a.nii.gz" in said
+    assert [bool(row["label_2"]) for row in rows(Path("v.csv"))] == [True, False]
+
+
+@pytest.mark.parametrize("layout", ["npz", "nii.gz", "folders"])
+def test_each_target_has_its_own_opinion(layout):
+    def opine(name, sureness):
+        labels = open_image(Path(f"targets/labels/{name}.nii.gz")).read()
+        odds = np.stack([sureness * (labels.array == v) + (1 - sureness) / 4 for v in range(4)], dtype="f4")
+        if layout == "npz":
+            np.savez(path := Path(f"net/{name}.npz"), probabilities=odds.transpose(0, 3, 2, 1))
+            write_volume(Path(f"net/{name}.nii.gz"), labels)  # as nnU-Net leaves it
+        elif layout == "nii.gz":
+            image = nibabel.Nifti1Image(np.moveaxis(odds, 0, -1), labels.grid.affine)
+            nibabel.save(image, path := Path(f"net/{name}.nii.gz"))
+        else:
+            path = Path(f"net/{name}_probabilities")
+            for value, own in enumerate(odds):
+                write_volume(path / f"label_{value}.nii.gz", Volume(own, labels.grid))
+        return path
+
+    Path("net").mkdir()
+    batch()
+    alone, own = (OUT / "p.nii.gz").read_bytes(), opine("p", 0.9)
+    assert "net has no q.npz" in batch("--opinion", "net", status=1)
+    inputs = "--target", "targets/images/p.nii.gz", "--atlases", "atlases", "--method", "mv"
+    cli("fuse", *inputs, "--opinion", own, "-o", "one.nii.gz")
+    assert alone != (OUT / "p.nii.gz").read_bytes() == Path("one.nii.gz").read_bytes()
+    opine("q", 0.9)
+    assert "1 of 2 target(s) are up to date" in batch("--opinion", "net")
+    opine("p", 0.8)
+    assert "1 of 2 target(s) are up to date" in batch("--opinion", "net")
+    assert "is for --opinion" in batch("--channel-labels", "0,1,2,3", status=2)

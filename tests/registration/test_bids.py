@@ -197,3 +197,48 @@ def test_a_truth_is_paired_by_entities_and_its_structures_by_name(format, order)
     table = rows(Path("scores.csv"))
     assert {row["case"] for row in table} == {"sub-01_ses-a_run-2", "sub-02_T1w"} and len(table) == 6
     assert min(float(row["dice"]) for row in table) > 0.3
+
+
+@pytest.mark.parametrize(("name", "cause"), [("case-1", "both case-1 and case_1"), ("患者", "has none")])
+def test_a_new_target_cannot_take_the_bids_name_of_a_finished_one(name, cause):
+    write_set(Path("set"), "ab", shifted=False)
+    write_set(STUDY, ["case_1"], 5, shifted=False)
+    batch()
+    before = (OUT / labels_path("case_1")).read_bytes()
+    write_set(STUDY, [name], 6, shifted=False)
+    assert cause in batch(status=1) and (OUT / labels_path("case_1")).read_bytes() == before
+
+
+def test_copies_of_a_scan_are_no_further_targets():
+    bids_set(("T1w",))
+    scan(STUDY, "sub-01", 5, ("T1w", "T1w_brain", "space-MNI_T1w"))
+    scan(STUDY, "sub-02_space-ACPC", 6)
+    for more, expected in [
+        ((), ["sub-01_T1w", "sub-02_space-ACPC_T1w"]),
+        (("--suffix", "T1w_brain"), ["sub-01_T1w_brain"]),
+        (("--suffix", "space-MNI_T1w"), ["sub-01_space-MNI_T1w"]),
+    ]:
+        lines = batch("--dry-run", *more).splitlines()
+        assert [line.split(",")[0] for line in lines if ",fuse," in line] == expected
+
+
+def test_what_a_user_adds_to_the_derivative_stays():
+    write_set(Path("set"), "ab", shifted=False)
+    scan(STUDY, "sub-01", 5)
+    batch()
+    (OUT / "dseg.tsv").write_text("index\tname\tcolor\n1\tGland\t#ff0000\n")
+    description = json.loads((OUT / bids.DESCRIPTION).read_text())
+    description["GeneratedBy"].append({"Name": "Manual"})
+    (OUT / bids.DESCRIPTION).write_text(json.dumps(description))
+    batch()
+    assert json.loads((OUT / bids.DESCRIPTION).read_text()) == description
+    assert (OUT / "dseg.tsv").read_text().splitlines()[1:3] == ["1\tGland\t#ff0000", "2\tLabel_2\tn/a"]
+    assert f"Name {OUT}." in cli("volumes", STUDY, status=1)
+
+
+def test_a_scan_that_was_not_fetched_costs_no_score():
+    for root in OUT, MANUAL:
+        put(root, "sub-01_dseg", subject(5, SHAPE)[1])
+    (STUDY / "sub-01/anat").mkdir(parents=True)
+    (STUDY / "sub-01/anat/sub-01_T1w.nii.gz").symlink_to("nowhere")
+    assert "1.000" in cli("evaluate", OUT, MANUAL)

@@ -39,13 +39,14 @@ def study_of(
         if own not in columns:
             columns[own] = {**row, "name": spellings.get(own, row["name"])}
     titles = _titles(columns, selection)
-    # A label map speaks for every value, whereas a name that a file lacks was never drawn.
+    # A label map speaks for every value. A name that a file lacks was never drawn, and a result lists all
+    # that was sought.
     zeros = {title: 0.0 for own, title in titles.items() if columns[own]["by_value"]}
     scans = [
         _scan(
             outcome,
             [(titles[key(row["name"])], row) for row in rows if key(row["name"]) in titles],
-            zeros if outcome.valid and all(row["by_value"] for row in rows) else {},
+            zeros if outcome.status == "measured" and all(row["by_value"] for row in rows) else {},
         )
         for outcome, rows in zip(outcomes, files, strict=True)
     ]
@@ -70,7 +71,7 @@ def _rows(outcome: Outcome) -> Sequence[Row]:
         return rows
     # Overlapping structures share out their voxels in one map, and release 0.1.0 kept six decimals.
     flattened = "layers" in provenance.get("details", ()) and not holds_overlap(outcome.labels)
-    if not flattened and ("output" in provenance or any(row["volume_ml"] >= 0.1 for row in rows)):
+    if not flattened and ("output" in provenance or all(row["volume_ml"] >= 0.1 for row in rows)):
         return rows
     found = volumes_of(outcome.labels, next(iter(outcome.target), None))
     sizes = {own["name"] or own["label"]: own["volume_ml"] for own in found}

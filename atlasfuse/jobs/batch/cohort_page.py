@@ -15,7 +15,7 @@ from atlasfuse.io.store import fingerprint
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch.cohort import study_of
 from atlasfuse.jobs.batch.results import Outcome
-from atlasfuse.report.study import study_report
+from atlasfuse.report.study import TITLE, study_report
 from atlasfuse.report.thumbnails import thumbnail
 from atlasfuse.runtime.workers import Workers
 
@@ -40,12 +40,12 @@ def write_page(
 
 
 def write_batch_page(reports: Path, outcomes: Sequence[Outcome], workers: Workers) -> Path:
-    """As index.html, unless that is a target's own report."""
-    name, taken = "index", {each.name.casefold() for each in outcomes}
-    while name in taken:
-        name += "_"
-    write_page(reports / f"{name}.html", study_of(outcomes, workers), outcomes, workers, reports)
-    return reports / f"{name}.html"
+    """As index.html, unless that is a target's own report or somebody else's page."""
+    page, taken = reports / "index.html", {each.name.casefold() for each in outcomes}
+    while page.stem in taken or (page.exists() and f"<title>{TITLE}<".encode() not in page.read_bytes()):
+        page = page.with_stem(f"{page.stem}_")
+    write_page(page, study_of(outcomes, workers), outcomes, workers, reports)
+    return page
 
 
 def kept_thumbnail(labels: Path, scan: Path | None, reports: Path | None) -> bytes | None:

@@ -118,6 +118,8 @@ class _Worker:
 def serve() -> None:
     """Run the tasks that `batch` sends, answer each with a byte, and stop early if `batch` dies."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to remove partial files
+    # Ctrl-C reaches `batch` too, whose SIGTERM would then break into the unwinding with a lock held.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints is no answer
     tasks: queue.SimpleQueue[tuple[Task, int]] = queue.SimpleQueue()

@@ -11,16 +11,26 @@ from typing import Any
 
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.structures import Atlas
-from atlasfuse.errors import AtlasfuseError, UsageError
-from atlasfuse.io.outputs import check_outputs, check_outside, read_json
+from atlasfuse.errors import AtlasfuseError, UsageError, log
+from atlasfuse.io.outputs import check_outputs, check_outside, provenance_path, read_json
+from atlasfuse.io.ownership import state_of
 from atlasfuse.jobs.batch.numbering import Numbering
 from atlasfuse.jobs.batch.records import STATE, Record, read_state, records, write_state
-from atlasfuse.jobs.batch.targets import Batch, check_apart, image_files, list_batch, mask_finder
+from atlasfuse.jobs.batch.targets import (
+    Batch,
+    check_apart,
+    image_files,
+    list_batch,
+    mask_finder,
+    opinion_finder,
+)
 from atlasfuse.jobs.batch.task import Task, TaskRequest
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.resume import Digests
 from atlasfuse.jobs.save import OutputPaths, listed_folders
+from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.register.settings import Alignment
+from atlasfuse.report.findings import some
 from atlasfuse.runtime.workers import Workers
 
 
@@ -32,13 +42,15 @@ class BatchCase:
     paths: Request
     outputs: OutputPaths
     alignment: Alignment | None
-    files: list[list[Path]] = field(default_factory=list)  # of each channel, then of each mask
+    files: list[list[Path]] = field(default_factory=list)  # of each channel, each mask and the opinion
     atlases: str = ""  # their digest
+    scan: str = ""  # its digest
     task: Task | None = None
     done: bool = False
     queued: bool = False  # did an earlier run ask for the same work, which may still be under way?
     error: str | None = None
     in_the_way: bool = False  # is the error that the output is somebody's work?
+    corrected: bool = False  # are there edited labels of this very scan, which new ones would replace?
 
 
 def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
@@ -46,11 +58,11 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
 
     With `save`, the records say afterwards what is to be done and what has failed.
     """
-    shared = replace(batch.paths, mask=None, exclude=())
-    common = shared.open()
+    shared = replace(batch.paths, mask=None, exclude=(), opinion=None)
+    common = (replace(shared, channel_labels=None) if batch.paths.opinion else shared).open()
     listing = list_batch(batch, common)
     listed, registered = listing.requests, listing.registered
-    own_mask = mask_finder(batch, listed)
+    own_mask, own_opinion = mask_finder(batch, listed), opinion_finder(batch.paths.opinion)
     if registered and batch.alignment != Alignment():
         raise UsageError(
             "--work, --resolution, --mirror and --target-mask are for registration, and these atlases "
@@ -78,20 +90,23 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
                 raise AtlasfuseError(listing.problems[name])
             mask = case.paths.mask and own_mask(case.paths.mask, name)
             exclude = [(label, own_mask(zone, name)) for label, zone in case.paths.exclude]
-            case.paths = paths = replace(case.paths, mask=mask, exclude=exclude)
+            opinion, of_opinion = own_opinion(name)
+            case.paths = paths = replace(case.paths, mask=mask, exclude=exclude, opinion=opinion)
             masks = [mask, *(path for _, path in exclude)]
             if alignment and isinstance(alignment.target_mask, Path):
                 masks.append(own_part := own_mask(alignment.target_mask, name))
                 case.alignment = replace(alignment, target_mask=own_part)
-            case.files = [image_files(path) for path in (*paths.target, *masks)]
+            case.files = [*map(image_files, (*paths.target, *masks)), of_opinion]
             own = Inputs([], []) if common_digest else Request(atlases=paths.atlases).open()
             read.extend([*(file for files in case.files for file in files), *Request().files(own)])
             sets.update(listed_folders(paths, own))
             digests.of_files(file for files in case.files for file in files)
+            case.scan = digests.of_files(file for files in case.files[: len(paths.target)] for file in files)
             case.atlases = common_digest or digest_of(own.atlases)
         return case
 
     cases = workers.map(examine, listed, "Checking the inputs")
+    _check_distinct(cases)
     # A _dseg's name does not say which contrast it was made from.
     earlier = [record for record in records(batch.folder) if record.name not in listed]
     taken = {record.read().get("output"): record for record in earlier if not _lapse(record, digests)}
@@ -101,18 +116,19 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
                 values = numbering.values(case.atlases)
                 asked = _options(case), values, listing.channels
                 fingerprint = digests.key(batch.recipe, case.alignment, case.atlases, case.files, asked)
-                paths, record = (
-                    TaskRequest(**vars(case.paths), values=values, channels=listing.channels),
-                    Record(batch.folder, case.name),
-                )
-                _assign(
-                    case, Task(paths, batch.recipe, case.outputs, case.alignment, fingerprint, record), taken
-                )
+                paths = TaskRequest(**vars(case.paths), values=values, channels=listing.channels)
+                record = Record(batch.folder, case.name)
+                task = Task(paths, batch.recipe, case.outputs, case.alignment, fingerprint, record)
+                _assign(case, task, taken)
     wanted = [file for case in cases if not case.done for file in case.outputs.files()]
     check_outputs([batch.summary, *wanted], read)
     check_outside(wanted, sets)
     check_apart(batch)
     batch.outputs.check_recipe(batch.recipe)
+    if wanted and common.atlases and shared.structures:
+        read_labels(common, workers)  # a misspelt name would fail every target, and set its labels aside
+    if kept := [case.name for case in cases if case.corrected and case.done]:
+        log.warning("Made with other options or inputs, but kept because they were edited: %s.", some(kept))
     if save:
         _note(batch, cases, digests)
         numbering.save()
@@ -129,6 +145,17 @@ def _failing(case: BatchCase) -> Iterator[None]:
         case.error = str(error)
 
 
+def _check_distinct(cases: Sequence[BatchCase]) -> None:
+    """A BIDS name keeps only letters, digits and entities, so two targets may come to the same."""
+    first: dict[Path, BatchCase] = {}
+    for case in cases:
+        if (other := first.setdefault(case.outputs.output, case)) is not case:
+            raise AtlasfuseError(
+                f"the labels of both {other.name} and {case.name} would be {case.outputs.output}. "
+                "Rename one, or choose another --format."
+            )
+
+
 def _options(case: BatchCase) -> tuple[Any, ...]:
     """Each output counts by its name, so that a file left by other options is not taken for current."""
     options = vars(case.paths) | vars(case.outputs)
@@ -143,6 +170,10 @@ def _options(case: BatchCase) -> tuple[Any, ...]:
 def _assign(case: BatchCase, task: Task, taken: Mapping[Any, Record]) -> None:
     case.queued = task.waiting()
     case.done = task.done()
+    labels, record = case.outputs.output, task.record.read()
+    if not case.done and not case.outputs.force and record and record.get("scan", case.scan) == case.scan:
+        case.corrected = not record.get("pending") and state_of(labels, case.paths.scan) == "edited"
+        case.done = case.corrected and _asks_the_same(task, read_json(provenance_path(labels)))
     if not case.done and not task.unvouched():
         case.in_the_way = True
         case.outputs.check_labels(case.paths.scan)
@@ -156,23 +187,25 @@ def _assign(case: BatchCase, task: Task, taken: Mapping[Any, Record]) -> None:
     case.task = task
 
 
+def _asks_the_same(task: Task, provenance: Mapping[str, Any]) -> bool:
+    """The same method and structures. Else each update of the software would fail all corrected labels."""
+    inputs = provenance.get("inputs", {})
+    chosen = all(inputs.get(name, []) == [*getattr(task.paths, name)] for name in ("structures", "skip"))
+    return chosen and provenance.get("options", {}).get("method") == task.recipe.method
+
+
 def _note(batch: Batch, cases: Sequence[BatchCase], digests: Digests) -> None:
     """Bring the records up to date, those of targets that this run does not have too."""
     for case in cases:
         record = Record(batch.folder, case.name)
-        fields: dict[str, Any] = {
-            "lapsed": None,
-            "dropped": False,
-            "output": record.relative(case.outputs.output),
-        }
+        fields: dict[str, Any] = {"lapsed": None, "dropped": False, "pending": False, "error": None}
+        fields["output"] = record.relative(case.outputs.output)
         fields["target"] = [record.relative(path) for path in case.paths.target]
         if case.task:
-            scan = digests.of_files(file for files in case.files[: len(case.paths.target)] for file in files)
-            fields |= {"fingerprint": case.task.fingerprint, "scan": scan, "error": None}
+            fields |= {"fingerprint": case.task.fingerprint, "scan": case.scan, "pending": not case.done}
             fields["stamps"] = _stamps(case.paths.target)
-            fields["pending"] = not case.done
-        else:
-            fields |= {"pending": False, "error": case.error}
+        elif not case.corrected:  # which the run fails on, but which is still the scan's result
+            fields["error"] = case.error
             if not case.in_the_way:
                 record.set_aside(case.outputs.output, case.outputs.extras(), case.paths.scan)
         if case.done or case.error or not case.queued:  # else a job may be writing the record just now
@@ -204,12 +237,8 @@ def _dropped(batch: Batch, names: set[str]) -> set[str]:
 def _stamps(target: Sequence[Path]) -> int:
     """So that a run of one participant need not read the scans of all the others."""
     files = [file for path in target for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-    return hash(
-        tuple(
-            (status.st_size, status.st_ctime_ns, status.st_ino)
-            for status in map(os.stat, filter(os.path.exists, files))
-        )
-    )
+    statuses = map(os.stat, filter(os.path.exists, files))
+    return hash(tuple((status.st_size, status.st_ctime_ns, status.st_ino) for status in statuses))
 
 
 def _lapse(record: Record, digests: Digests) -> str | None:

@@ -34,6 +34,10 @@ class Record:
     def path(self) -> Path:
         return self.folder / STATE / "cases" / f"{self.name}.json"
 
+    @property
+    def aside(self) -> Path:
+        return self.folder / STATE / "outdated" / self.name
+
     def read(self) -> dict[str, Any]:
         return read_state(self.path)
 
@@ -56,12 +60,11 @@ class Record:
             provenance = provenance_path(path)
             if "fingerprint" in read_json(provenance) and state_of(path, scan) in ("ours", "lost"):
                 stale += [path, provenance]
-        place = self.folder / STATE / "outdated" / self.name
         if stale := [path for path in dict.fromkeys(stale) if path.exists()]:
-            shutil.rmtree(place, ignore_errors=True)
-            place.mkdir(parents=True)
+            shutil.rmtree(self.aside, ignore_errors=True)
+            self.aside.mkdir(parents=True)
         for path in stale:
-            shutil.move(path, place / path.name)
+            shutil.move(path, self.aside / path.name)
 
 
 def records(folder: Path) -> list[Record]:

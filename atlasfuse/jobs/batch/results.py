@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.core.naming import structure_key
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.evaluate.columns import rounded
 from atlasfuse.io import bids
 from atlasfuse.io.outputs import namesakes, provenance_path, read_json
@@ -110,6 +110,25 @@ def _measured(labels: Path, scan: Path | None, before: Sequence[dict[str, Any]])
         else:
             added.append(row | {"label": label})
     return [row | {"estimated_dice": None, "review": False} for row in (*rows.values(), *added)]
+
+
+def warn_if_mixed(outcomes: Sequence[Outcome]) -> None:
+    """Volumes that were made in different ways differ, which statistics would take for an effect."""
+
+    def way(provenance: dict[str, Any]) -> dict[str, Any]:
+        inputs = provenance.get("inputs", {})
+        # Atlases that came registered are each target's own.
+        atlases = sorted(a["name"] for a in inputs.get("atlases", ()) if "registration" in provenance)
+        facts = {"atlases": (atlases, inputs.get("library", {}).get("checksum"))}
+        return facts | {key: provenance.get(key) for key in ("version", "options")}
+
+    ways = [(each.name, way(each.provenance)) for each in outcomes if each.status == "done"]
+    for name, own in ways:
+        if unlike := [key for key in own if own[key] != ways[0][1][key]]:
+            what = " and ".join(unlike)
+            return log.warning(
+                "Not all results were made alike: %s and %s differ in %s.", ways[0][0], name, what
+            )
 
 
 def write_summary(outcomes: Sequence[Outcome], summary: Path) -> None:

@@ -13,11 +13,12 @@ from atlasfuse.jobs.batch.derivative import describe_derivative
 from atlasfuse.jobs.batch.executors import Executor
 from atlasfuse.jobs.batch.plan import BatchCase
 from atlasfuse.jobs.batch.records import STATE
-from atlasfuse.jobs.batch.results import Outcome, list_results, write_summary
+from atlasfuse.jobs.batch.results import Outcome, list_results, warn_if_mixed, write_summary
 from atlasfuse.jobs.batch.targets import Batch
 from atlasfuse.runtime.workers import Workers
 
 _REPEATS = 3  # of one warning, after which it is only counted
+_MOST_FAILURES = 20  # in the last message
 
 
 def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, workers: Workers) -> None:
@@ -59,6 +60,7 @@ def _remark(batch: Batch, outcomes: Sequence[Outcome], names: set[str]) -> None:
         log.info("%d result(s) were edited and are kept, such as %s.", len(edited), edited[0])
     if others := [each for each in outcomes if not each.valid and each.name not in names]:
         log.warning("%d earlier target(s) have no valid result; see %s.", len(others), batch.summary)
+    warn_if_mixed(outcomes)
     left_out = {name for each in outcomes for name in each.provenance.get("structures_left_out", ())}
     if left_out:
         log.info("Structures that were left out: %s.", ", ".join(sorted(left_out)))
@@ -95,4 +97,5 @@ def preview(cases: Sequence[BatchCase]) -> str:
 def raise_failures(cases: Sequence[BatchCase], errors: Mapping[str, str] = {}, remark: str = "") -> None:
     if failed := [f"{case.name}: {e}" for case in cases if (e := case.error or errors.get(case.name))]:
         heading = f"{len(failed)} of {len(cases)} target(s) failed.{remark * (len(failed) < len(cases))}"
-        raise AtlasfuseError("\n  ".join([heading, *failed]))
+        more = [f"And {len(failed) - _MOST_FAILURES} more."] * (len(failed) > _MOST_FAILURES)
+        raise AtlasfuseError("\n  ".join([heading, *failed[:_MOST_FAILURES], *more]))

@@ -19,6 +19,7 @@ from atlasfuse.io.bids import File
 from atlasfuse.io.outputs import read_json
 from atlasfuse.io.paths import stem
 from atlasfuse.io.volumes import open_image
+from atlasfuse.report.findings import some
 
 _CONTRASTS = {
     **dict.fromkeys(("t1", "t1w", "mprage"), "T1w"),
@@ -51,6 +52,9 @@ def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set
     scans = bids.scans_of(root)
     if not scans:
         raise AtlasfuseError(f"{root} holds no scans such as sub-01/anat/sub-01_T1w.nii.gz. Give the study.")
+    if "space-" not in "".join(filters.suffix):  # a template's copy of a scan has the template's volumes
+        native = {scan.frame[:2] for scan in scans if "space" not in scan.entities}
+        scans = [scan for scan in scans if "space" not in scan.entities or scan.frame[:2] not in native]
     # Decided on the whole study, so that a rerun of one participant decides alike.
     selectors = _selectors(root, scans, _words(filters.suffix), atlases, atlas_set)
     for key, option, wanted in (
@@ -73,7 +77,7 @@ def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set
         raise AtlasfuseError(f"the chosen sessions of {root} have no {wanted} scan. Check the filters.")
     if without:
         log.warning(
-            "%d session(s) have no %s scan and are left out: %s.", len(without), wanted, _some(without)
+            "%d session(s) have no %s scan and are left out: %s.", len(without), wanted, some(without)
         )
     return study
 
@@ -169,7 +173,3 @@ def _histogram(images: Iterable[Source[Volume]]) -> Array:
 
 def _words(options: Iterable[str]) -> list[str]:
     return [word for option in options for word in re.split(r"[,\s]+", option) if word]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)

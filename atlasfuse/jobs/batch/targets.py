@@ -15,9 +15,10 @@ from atlasfuse.io.atlas_sets import list_targets
 from atlasfuse.io.bids_labels import Labels, paired
 from atlasfuse.io.cases import case_files, list_cases, registered_cases, role_of
 from atlasfuse.io.outputs import check_outside
-from atlasfuse.io.paths import entries
-from atlasfuse.io.volumes import open_image
+from atlasfuse.io.paths import entries, extension, stem
+from atlasfuse.io.volumes import open_image, open_stack
 from atlasfuse.jobs.batch.derivative import check_derivative, labels_path
+from atlasfuse.jobs.batch.records import STATE
 from atlasfuse.jobs.batch.study import Filters, read_study
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import OutputPaths
@@ -117,6 +118,25 @@ def mask_finder(batch: Batch, names: Iterable[str]) -> Callable[[Path, str], Pat
     return own
 
 
+def opinion_finder(folder: Path | None) -> Callable[[str], tuple[Path | None, list[Path]]]:
+    """What gives a target its opinion, and that one's files. nnU-Net leaves labels beside each .npz."""
+    paths = entries(folder) if folder else []
+    listed = {stem(path): path for path in paths if extension(path) or path.is_dir()}
+    for ending in "_probabilities", ".npz":
+        listed |= {stem(path).removesuffix(ending): path for path in paths if path.name.endswith(ending)}
+
+    def own(name: str) -> tuple[Path | None, list[Path]]:
+        if not folder:
+            return None, []
+        if not (path := listed.get(name)):
+            raise AtlasfuseError(
+                f"{folder} has no {name}.npz or volume of that name. Add one for each target."
+            )
+        return path, [*open_stack(path)[0].files] if extension(path) else [path, *sorted(path.rglob("*"))]
+
+    return own
+
+
 def image_files(path: Path | None) -> list[Path]:
     """A DICOM folder's files are listed without parsing them, which would slow every rerun."""
     if path is None:
@@ -128,6 +148,11 @@ def check_apart(batch: Batch) -> None:
     """Labels among the scans or the atlases would replace them, or be taken for them by the next run."""
     sets = {path.resolve() for path in (batch.targets, batch.paths.atlases) if path}
     read_whole = {path.resolve() for path in batch.masks}
+    first_run = batch.summary.is_file() and not (batch.folder / STATE).exists()
+    if first_run and not batch.summary.read_bytes().startswith(b"case,status,"):
+        raise AtlasfuseError(
+            f"{batch.summary} was not written by atlasfuse, and would be lost. Move it, or write elsewhere."
+        )
     if batch.format == "bids":
         check_derivative(batch.folder)
     if bids.is_dataset(batch.targets):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -53,6 +54,8 @@ class Task:
     def run(self, threads: int) -> None:
         if not self.waiting():  # Slurm has started a job again, or a later batch wants something else
             return
+        if self._taken_back():
+            return self.record.update(pending=False)
         started, labels = time.monotonic(), self.outputs.output
         if self.unvouched():
             labels.unlink()
@@ -75,6 +78,15 @@ class Task:
                 file.name: file_digest(file) for file in (labels, *self.outputs.extras()) if file.is_file()
             }
             self.record.update(pending=False, files=files, seconds=round(time.monotonic() - started, 2))
+
+    def _taken_back(self) -> bool:
+        """A result that a passing fault or a mistyped option set aside need not be made again."""
+        aside, labels = self.record.aside, self.outputs.output
+        kept = read_json(provenance_path(aside / labels.name)).get("fingerprint") == self.fingerprint
+        for path in self.outputs.files() if kept and not labels.exists() else ():
+            if path.parent.is_dir() and not path.exists() and (aside / path.name).exists():
+                shutil.move(aside / path.name, path)
+        return kept and self.done()
 
     def fail(self, error: str, keep: Path | None = None) -> None:
         extras = [path for path in self.outputs.extras() if path != keep]

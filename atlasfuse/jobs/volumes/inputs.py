@@ -10,7 +10,7 @@ from typing import NamedTuple
 from atlasfuse.core.naming import described
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Source
-from atlasfuse.errors import AtlasfuseError
+from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.evaluate.runs import structure_runs, voxel_count
 from atlasfuse.io.bids import is_dataset
 from atlasfuse.io.bids_labels import Labels
@@ -18,10 +18,11 @@ from atlasfuse.io.cases import folder_entries, holds_one_case, list_cases, role_
 from atlasfuse.io.exports import exported_entries
 from atlasfuse.io.manifests import distinct_names
 from atlasfuse.io.outputs import provenance_path
-from atlasfuse.io.paths import holds_dicom, stem
+from atlasfuse.io.paths import holds_dicom, stem, volume_files
 from atlasfuse.io.segmentations import open_segmentation
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.batch.results import Outcome, list_results
+from atlasfuse.report.findings import some
 from atlasfuse.runtime.workers import Workers
 
 UNREADABLE = "unreadable"
@@ -60,10 +61,18 @@ def _listed(
         cases = [*results(path).values()]
         if not cases and not provenance_path(path).exists():
             cases = _others(path, folders)
+        elif cases and (others := _strangers(path, results(path))):
+            log.warning("In %s, these are no results and are left out: %s.", path, some(others))
     yield from ((path / case.name, case) for case in cases)
     if not cases:
         own = results(path.parent).get(stem(path)) if provenance_path(path).exists() else None
         yield path, own if own and own.labels in (path, None) else _Other(stem(path), path)
+
+
+def _strangers(folder: Path, results: Mapping[str, Outcome]) -> list[str]:
+    """Such as labels that were drawn for further scans. Maps are named after their results."""
+    files = (file for file in volume_files(folder) if stem(file) not in results)
+    return [file.name for file in files if not stem(file).endswith(("_uncertainty", "_contours"))]
 
 
 def _others(folder: Path, folders: str) -> list[_Other]:

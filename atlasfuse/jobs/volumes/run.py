@@ -11,6 +11,7 @@ from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.tables import write_table
 from atlasfuse.jobs.batch.cohort import FACTS, study_of
 from atlasfuse.jobs.batch.records import STATE
+from atlasfuse.jobs.batch.results import warn_if_mixed
 from atlasfuse.jobs.evaluate.messages import grouped
 from atlasfuse.jobs.evaluate.scoring import Scoring
 from atlasfuse.jobs.volumes.inputs import UNREADABLE, list_outcomes
@@ -33,6 +34,7 @@ def measure_volumes(
     outcomes = list_outcomes(labels, folders, workers)
     if all(each.status == UNREADABLE for each in outcomes):
         raise AtlasfuseError("\n  ".join(grouped(each.message for each in outcomes)))
+    warn_if_mixed(outcomes)
     selection = Selection(scoring.structures or ["all"], scoring.skip)
     study = study_of(outcomes, workers, table, aliases, selection)
     for path in outputs:
