@@ -1,5 +1,6 @@
 """What all benchmarks share: the data, the peers, timing a whole process, and Markdown tables."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -40,6 +41,31 @@ def measure(command, repeats=1, threads=THREADS, env=None, limit=0):
             user, system, kilobytes = map(float, usage.read().split()[-3:])
         runs.append(Timing(seconds, user + system, kilobytes * 1024 / 1e9))
     return min(runs, key=lambda run: run.seconds)
+
+
+def kept(name, compute):
+    """The figures of a step of many minutes. With $REUSE set, those of the last run will do."""
+    file = OUT / "kept" / f"{name}.json"
+    if not (os.environ.get("REUSE") and file.exists()):
+        figures = compute()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(figures))
+    return json.loads(file.read_text())
+
+
+def fresh(name):
+    """An empty folder."""
+    folder = OUT / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def run_parts(*parts):
+    """Those of a script's parts that its arguments name, or all."""
+    named = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or named:
+        named[name]()
 
 
 def ants_program(name):

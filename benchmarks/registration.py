@@ -1,86 +1,23 @@
-"""From unregistered scans to labels: time and memory beside release 0.1.0 and ANTs, accuracy, and scaling.
-
-python benchmarks/registration.py [ratios] [accuracy] [left_out] [scaling] [libraries]
-
-`ratios` takes ten minutes. It runs the source of release 0.1.0 from the folder $ATLASFUSE_RELEASE, with
-picsl-greedy installed.
-"""
+"""`register` and `batch`: python registration.py [large] [libraries] [scaling] [left_out]"""
 
 import itertools
-import math
 import os
-import shutil
-import sys
-from pathlib import Path
 from statistics import mean
 
-from harness import ATLASFUSE, DATA, OUT, THREADS, ants_program, mean_dice, measure, phantom_case, table
+from harness import ATLASFUSE, DATA, THREADS, fresh, mean_dice, measure, phantom_case, run_parts, table
 
-COHORTS = ("heart", "abdomen", "headneck", "hippocampus", "brain")
+COHORTS = ("heart", "abdomen", "headneck", "hippocampus")
 JLF = ("--method", "jlf", "--threads", THREADS)
-TIMED_ATLASES = {"abdomen": 6, "brain": 6}  # release 0.1.0 is too slow for all
-
-
-def fresh(name):
-    folder = OUT / "registration" / name
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    return folder
-
-
-def first_case(cohort, count=None):
-    """A cohort's first target, its truth, and pairs of an image and its labels."""
-    target, images = (
-        min((DATA / cohort / "targets/images").iterdir()),
-        sorted((DATA / cohort / "atlases/images").iterdir()),
-    )
-    pairs = [(image, DATA / cohort / "atlases/labels" / image.name) for image in images[:count]]
-    return target, DATA / cohort / "targets/labels" / target.name, pairs
 
 
 def inputs(target, pairs):
     return ["--target", target, *(word for pair in pairs for word in ("--atlas", *pair))]
 
 
-def ratios():
-    beside_release()
-    large()
-    beside_ants()
-
-
-def beside_release():
-    if not (source := os.environ.get("ATLASFUSE_RELEASE")):
-        print("\nSet ATLASFUSE_RELEASE to a checkout of release 0.1.0.")
-        return
-    programs = [
-        (
-            [sys.executable, "-P", "-m", "atlasfuse"],
-            {"PYTHONPATH": source, "ATLASFUSE_CACHE": str(OUT / "release-kernels")},
-        ),
-        (ATLASFUSE, {}),
-    ]
-    rows = []
-    for number, cohort in enumerate(("hippocampus", *COHORTS)):  # the first run only compiles
-        target, _, pairs = first_case(cohort, TIMED_ATLASES.get(cohort) if number else 3)
-        words = ["register", *inputs(target, pairs), "--threads", 1, "-o"]
-        old, new = (measure([*program, *words, fresh(cohort) / "set"], env=env) for program, env in programs)
-        figures = (
-            f"{old.cpu_seconds:.1f}",
-            f"{new.cpu_seconds:.1f}",
-            f"{old.cpu_seconds / new.cpu_seconds:.1f}x",
-        )
-        rows.append([cohort, len(pairs), *figures, f"{new.gigabytes:.2f}"])
-    table(
-        "`register` on one thread",
-        ["Cohort", "Atlases", "CPU seconds, 0.1.0", "CPU seconds", "Ratio", "GB"],
-        rows[1:],
-    )
-
-
 def large(atlases=3):
     case = phantom_case(f"unregistered-{atlases}", (512, 512, 150), (0.9, 0.9, 2.5), atlases)
     words = ["register", "--target", case / "target.nii.gz", "--atlases", case, "--threads", 1]
-    took = measure([*ATLASFUSE, *words, "-o", (out := fresh("large") / "set")])
+    took = measure([*ATLASFUSE, *words, "-o", (out := fresh("registered-large") / "set")])
     dice = mean(mean_dice(labels, case / "truth.nii.gz") for labels in (out / "labels").iterdir())
     row = [f"{took.cpu_seconds / atlases:.1f}", f"{took.gigabytes:.2f}", f"{dice:.3f}"]
     table(
@@ -90,82 +27,10 @@ def large(atlases=3):
     )
 
 
-def beside_ants():
-    """The script at its defaults, with a registration on each core and then fusion on all of them.
-
-    On brain only its first registrations are run, and scaled to all. Its fusion is left out there.
-    """
-    if not (script := ants_program("antsJointLabelFusion.sh")):
-        print("\nantsJointLabelFusion.sh is not installed. Run 'make peers'.")
-        return
-    folder, rows = Path(script).parent, []
-    env = {"PATH": os.pathsep.join([str(folder), os.environ["PATH"]]), "ANTSPATH": f"{folder}/"}
-    for cohort in "heart", "brain":
-        (target, truth, pairs), out = first_case(cohort), fresh(f"ants-{cohort}")
-        if cohort == "heart":
-            words = [word for image, labels in pairs for word in ("-g", image, "-l", labels)]
-            seconds = measure(
-                [script, "-d", 3, "-t", target, "-o", out / "ants_", "-c", 2, "-j", THREADS, *words], env=env
-            ).seconds
-            theirs = ["ANTs", f"{seconds:.0f}", "1x", f"{mean_dice(out / 'ants_Labels.nii.gz', truth):.3f}"]
-        else:
-            one = 'antsRegistrationSyNQuick.sh -d 3 -p f -j 1 -t s -f "$1" -m "$m" -o "$2/${m##*/}"'
-            each = 'for m in "${@:3}"; do ' + one + " & done; wait"
-            words = ["bash", "-c", each, "-", target, out, *(image for image, _ in pairs[:THREADS])]
-            seconds = measure(words, threads=1, env=env).seconds * math.ceil(len(pairs) / THREADS)
-            theirs = [f"ANTs, registrations alone, scaled from {THREADS}", f"{seconds:.0f}", "1x", ""]
-        rows.append([cohort, *theirs])
-        for method in "jlf", "auto":
-            words = ["--method", method, "--threads", THREADS, "-o", (labels := out / f"{method}.nii.gz")]
-            took = measure(
-                [*ATLASFUSE, "segment", *inputs(target, pairs), *words], repeats=1 + (cohort == "heart")
-            )
-            rows.append(
-                [
-                    cohort,
-                    method,
-                    f"{took.seconds:.1f}",
-                    f"{seconds / took.seconds:.0f}x",
-                    f"{mean_dice(labels, truth):.3f}",
-                ]
-            )
-    table(
-        "`segment` and antsJointLabelFusion.sh, on one target",
-        ["Cohort", "Method", "Seconds", "Speed-up", "Dice"],
-        rows,
-    )
-
-
-def accuracy():
-    rows = []
-    for cohort in COHORTS:
-        data, out = DATA / cohort, fresh(cohort)
-        took = measure(
-            [
-                *ATLASFUSE,
-                "batch",
-                "--targets",
-                data / "targets",
-                "--atlases",
-                data / "atlases",
-                "-o",
-                out,
-                *JLF,
-            ]
-        )
-        dice = [mean_dice(out / truth.name, truth) for truth in (data / "targets/labels").iterdir()]
-        rows.append([cohort, f"{mean(dice):.4f}", f"{min(dice):.3f}", f"{took.cpu_seconds / len(dice):.1f}"])
-    table(
-        "`batch --method jlf` from unregistered atlases",
-        ["Cohort", "Dice", "Worst target", "CPU seconds a target"],
-        rows,
-    )
-
-
 def left_out():
     """Each of a cohort's scans in turn, from all the others."""
     rows = []
-    for cohort in COHORTS[:4]:
+    for cohort in COHORTS:
         pairs = [
             (image, image.parents[1] / "labels" / image.name)
             for image in sorted((DATA / cohort).glob("*/images/*"))
@@ -253,6 +118,4 @@ def libraries():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ratios, accuracy, left_out, scaling, libraries)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_parts(large, libraries, scaling, left_out)

@@ -6,13 +6,11 @@ first, once. The brain is taken at 2 mm.
 
 import argparse
 import logging
-import shutil
-import subprocess
 from collections import Counter, defaultdict
 
 import damage
 import numpy as np
-from harness import ATLASFUSE, DATA, OUT, table
+from harness import OUT, registered_cases, table
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.evaluate.overlap import dice_per_label
@@ -22,20 +20,6 @@ from atlasfuse.runtime.workers import Workers
 
 COHORTS = "hippocampus", "headneck", "heart", "abdomen", "brain"
 SETS = {"sound": damage.SOUND, "spoilt": damage.SPOILT, "spoilt, held out": damage.HELD_OUT}
-
-
-def cases_of(cohort, count):
-    if (DATA / cohort / "registered").is_dir():
-        return sorted((DATA / cohort / "registered").iterdir())[:count]
-    folders = []
-    for target in sorted((DATA / cohort / "targets/images").iterdir())[:count]:
-        folders.append(folder := OUT / "registered" / cohort / target.name.split(".")[0])
-        if not (folder / "truth.nii.gz").exists():
-            words = "register", "-q", "--target", target, "--atlases", DATA / cohort / "atlases", "-o", folder
-            subprocess.run([*ATLASFUSE, *words], check=True)
-            shutil.copy(target, folder / "target.nii.gz")
-            shutil.copy(DATA / cohort / "targets/labels" / target.name, folder / "truth.nii.gz")
-    return folders
 
 
 def judged(scene, method):
@@ -50,7 +34,7 @@ def judged(scene, method):
 
 def measure(cohort, method, count):
     """Counts for each kind of change, and the errors of the estimates on untouched cases."""
-    folders, step = cases_of(cohort, count), 2 if cohort == "brain" else 1
+    folders, step = registered_cases(cohort)[:count], 2 if cohort == "brain" else 1
     counts, errors = defaultdict(Counter), []
     for number, folder in enumerate(folders):
         scene, other = (damage.Scene.read(f, step) for f in (folder, folders[number - 1]))
