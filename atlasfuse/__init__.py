@@ -6,7 +6,7 @@ The names below are imported on first use, so that the command line starts quick
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from atlasfuse.api import compare, fuse, read_image, read_labels, train, write
