@@ -132,7 +132,7 @@ def compare(
     truth: Labels,
     *,
     convention: str = "deepmind",
-    tolerance: float = 2.0,
+    tolerance: float | None = None,
     label_table: PathLike | None = None,
     aliases: PathLike | None = None,
     criteria: PathLike | None = None,
