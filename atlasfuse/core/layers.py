@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,6 +85,22 @@ def label_map(segmentation: Segmentation, labels: Collection[int] | None = None)
             wins[contested] = mine < theirs
         np.copyto(old, new, where=wins)
     return Volume(merged, grid)
+
+
+def masks_in(segmentation: Segmentation, labels: Iterable[int]) -> Iterator[Volume]:
+    """Each label's mask in turn, in its smallest box. Only the slices that hold it are searched."""
+    places: dict[int, tuple[Volume, int, list[int]]] = {}
+    for layer in segmentation.layers:
+        axis = int(np.abs(layer.array.strides).argmax())
+        for index, plane in enumerate(np.moveaxis(layer.array, axis, 0)):
+            for label in labels_in(plane):
+                places.setdefault(label, (layer, axis, []))[2].append(index)
+    for label in labels:
+        layer, axis, indices = places.get(label) or (label_map(Segmentation(segmentation.grid, ())), 0, [0])
+        box = [slice(0, size) for size in layer.grid.shape]
+        box[axis] = slice(indices[0], indices[-1] + 1)
+        slab = layer.crop(tuple(box))
+        yield Volume(slab.array == label, slab.grid).trimmed()
 
 
 def _only(layer: Volume, labels: Collection[int]) -> Volume | None:

@@ -1,6 +1,7 @@
 """Matching structures by name, and giving each one label value across a set of segmentations."""
 
 import functools
+import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -33,6 +34,16 @@ def placeholder_numbers(names: Sequence[str]) -> list[int] | None:
     """The numbers in names like Segment_7 or Label_7, if every name has one of its own."""
     numbers = [int(match[1]) for name in names if (match := _PLACEHOLDER.fullmatch(name))]
     return numbers if len(set(numbers)) == len(names) else None
+
+
+def distinct(names: Sequence[str], remark: Callable[[str, str], None]) -> list[str]:
+    """A name that a file uses again gets a number, so that the two structures stay two."""
+    names = list(names)
+    for place, name in enumerate(names):
+        if name in names[:place]:
+            names[place] = next(new for n in itertools.count(2) if (new := f"{name} ({n})") not in names)
+            remark("names that repeat, and are numbered", names[place])
+    return names
 
 
 def numbered(names: Sequence[str], own: Sequence[int] = ()) -> list[int]:

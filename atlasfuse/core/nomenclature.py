@@ -69,10 +69,9 @@ def standard_name(name: str, side: Side = "") -> str | None:
     """
     own, rest = split_side(name)
     known, keys = _by_key(), _keys(rest)
-    # A slip of the finger changes a letter. It adds no word or number, as PRV or 5mm would.
-    alike = [
-        key for key in known if len(key) > 6 and abs(len(key) - len(keys[0])) <= 1 and key[0] == keys[0][:1]
-    ]
+    # A slip of the finger changes a letter. It adds nothing, as the W of a wall, PRV or 5mm would.
+    alike = [key for key in known if len(key) > 6 and abs(len(key) - len(keys[0])) <= 1]
+    alike = [key for key in alike if key[0] == keys[0][:1] and key != keys[0][:-1]]
     keys += difflib.get_close_matches(keys[0], alike, 1, 0.88) if rest.replace(" ", "").isalpha() else []
     found = next((known[key] for key in keys if key in known), None)
     if found is None or (own and not found.endswith("*")):

@@ -59,7 +59,7 @@ def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
     if bids.is_dataset(path):
         return bids_atlases(path)
     if path.is_dir():
-        return exported_entries(path) or folder_entries(path)
+        return exported_entries(path, as_atlases=True) or folder_entries(path)
     if extension(path):
         raise AtlasfuseError(
             f"{path} is one volume, not an atlas set. Give a folder, a CSV, or --atlas IMAGE LABELS."

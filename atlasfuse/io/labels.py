@@ -15,9 +15,8 @@ class NotLabelsError(AtlasfuseError):
     """The file is sound, but its values are not labels."""
 
 
-def read_labels(header: Header, index: int = 0, *, cropped: bool = False) -> Volume:
-    """A volume as labels of the smallest unsigned type. NaN becomes background."""
-    volume = header.stored(index, cropped=cropped and not header.intercept)
+def as_labels(header: Header, volume: Volume) -> Volume:
+    """A file's stored values as labels of the smallest unsigned type. NaN becomes background."""
     array = volume.array
     if header.scaled or array.dtype.kind == "f":
         array = _whole_numbers(header, array)
@@ -38,7 +37,7 @@ def read_labels(header: Header, index: int = 0, *, cropped: bool = False) -> Vol
 
 def read_mask(header: Header, label: int) -> Volume:
     """The smallest box around a mask of 0 and one other value, which becomes `label`."""
-    volume = read_labels(header, cropped=True).trimmed()
+    volume = as_labels(header, header.stored(cropped=not header.intercept)).trimmed()
     inside = volume.array != 0
     if np.count_nonzero(volume.array == (volume.array.max() or 1)) != np.count_nonzero(inside):
         values = np.unique(volume.array[inside])

@@ -1,7 +1,9 @@
 """What a path's name says that it holds, and which entries of a folder count."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError
@@ -10,13 +12,15 @@ VOLUME_EXTENSIONS = (
     *(".nii.gz", ".nii", ".hdr.gz", ".hdr", ".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr", ".mha", ".mhd"),
     *(".mgz", ".mgh.gz", ".mgh", ".gipl.gz", ".gipl"),
 )
+_EXTENSION = re.compile(rf"({'|'.join(map(re.escape, (*VOLUME_EXTENSIONS, '.dcm')))})\Z")
 _PAIRED = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "dicomdir")
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "dicomdir"}
+_CLUTTER |= {"lost+found", "$recycle.bin", "system volume information"}
 
 
 def extension(path: Path) -> str:
     """The known extension of a volume or DICOM file, in lower case, or ''."""
-    return next((end for end in (*VOLUME_EXTENSIONS, ".dcm") if path.name.lower().endswith(end)), "")
+    return match[0] if (match := _EXTENSION.search(path.name.lower())) else ""
 
 
 def stem(path: Path) -> str:
@@ -50,7 +54,7 @@ def entries(folder: Path) -> list[Path]:
         raise AtlasfuseError(
             f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Check the path."
         )
-    return sorted(path for path in folder.iterdir() if not is_clutter(path))
+    return sorted((path for path in folder.iterdir() if not is_clutter(path)), key=lambda path: path.name)
 
 
 def volume_files(folder: Path) -> list[Path]:
@@ -67,11 +71,21 @@ def is_dicom(path: Path) -> bool:
     return start[128:132] == b"DICM" or (start[:2] in (b"\2\0", b"\x08\0") and b"1.2.840.10008." in start)
 
 
+def walk(folder: Path) -> Iterator[list[Path]]:
+    """The files of a folder, and then of each below it. A folder that may not be read counts as a file."""
+    pending, seen = [folder], set()
+    while pending:
+        current = pending.pop()
+        if (real := os.path.realpath(current)) not in seen:  # links may lead in a circle
+            seen.add(real)
+            paths = entries(current)
+            folders = {path for path in paths if path.is_dir() and os.access(path, os.R_OK | os.X_OK)}
+            yield [path for path in paths if path not in folders]
+            pending += sorted(folders, reverse=True)
+
+
 def holds_dicom(folder: Path) -> bool:
-    """Is there a DICOM file in it or below?"""
-    paths = entries(folder)
-    deeper = (path for path in paths if path.is_dir() and not folder.resolve().is_relative_to(path.resolve()))
-    return any(map(is_dicom, paths)) or any(map(holds_dicom, deeper))
+    return any(os.access(path, os.R_OK) and is_dicom(path) for paths in walk(folder) for path in paths)
 
 
 def check_file(path: Path) -> None:
@@ -79,6 +93,8 @@ def check_file(path: Path) -> None:
     if not path.exists():
         cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
         raise AtlasfuseError(f"{path} {cause}. Check the path.")
+    if not os.access(path, os.R_OK):
+        raise AtlasfuseError(f"{path} may not be read. Check its permissions.")
     if not path.is_file():
         raise AtlasfuseError(
             f"{path} is a folder, pipe or device, where a file was expected. Check the path."

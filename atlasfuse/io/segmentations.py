@@ -5,19 +5,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from atlasfuse.core.layers import label_map, label_type
+from atlasfuse.core.layers import label_map, label_type, masks_in
 from atlasfuse.core.naming import described, from_names, name_key, numbered
 from atlasfuse.core.structures import Segmentation, Structure
 from atlasfuse.core.volume import Grid, Source, Volume, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.formats import slicer
 from atlasfuse.io.formats.header import Header, make_grid
-from atlasfuse.io.labels import read_labels, read_mask
+from atlasfuse.io.labels import as_labels, read_mask
 from atlasfuse.io.outputs import atomic_folder, check_folder, write_chunks
 from atlasfuse.io.paths import entries, extension, is_dicom, stem, volume_files
 from atlasfuse.io.volumes import check_single, check_volume_output, open_header, write_volume
@@ -42,11 +42,13 @@ def open_segmentation(path: Path, *, reference: Grid | None = None) -> Source[Se
         return open_labels(path, reference)
     header = open_header(path)
     if slicer.has_segments(header):
+        if reference and header.grid.shape == (1, 1, 1):  # Slicer's sign that all is empty; it lies nowhere
+            header = replace(header, grid=reference.crop((slice(0, 1),) * 3))
         return Source(str(path), header.grid, lambda: slicer.read(header), header.files)
     check_single(header)
 
     def read() -> Segmentation:
-        return Segmentation(header.grid, (read_labels(header),))
+        return Segmentation(header.grid, (as_labels(header, header.stored()),))
 
     return _LabelMap(str(path), header.grid, read, header.files, header=header)
 
@@ -156,10 +158,6 @@ def check_segmentation_output(
             from atlasfuse.io.dicom.rtstruct_writer import original_for
 
             original_for(path, add_to, series)
-        elif not is_rtstruct_output(path):
-            from atlasfuse.io.dicom.seg import check_seg
-
-            check_seg(path, series)
     elif is_mask_folder(path):
         check_folder(path)
     elif extension(path) != ".seg.nrrd":
@@ -184,6 +182,8 @@ def write_segmentation(
 
         series = referenced_series(path, reference)
         grid.check_on(series.grid, "the segmentation", str(reference))
+        if not (described(segmentation) or add_to or (segmentation.landmarks and is_rtstruct_output(path))):
+            raise AtlasfuseError("there is no structure to write, and DICOM needs one. Write .nii.gz.")
         if is_rtstruct_output(path):
             from atlasfuse.io.dicom.rtstruct_writer import write_rtstruct
 
@@ -206,12 +206,9 @@ def write_segmentation(
 def _write_masks(path: Path, segmentation: Segmentation) -> None:
     structures = described(segmentation)
     keys = [unicodedata.normalize("NFC", structure.name).casefold() for structure in structures.values()]
+    masks = masks_in(segmentation, structures)
     with atomic_folder(path) as folder:
-        for (label, structure), key in zip(structures.items(), keys, strict=True):
+        for (label, structure), key, mask in zip(structures.items(), keys, masks, strict=True):
             name = structure.name if keys.count(key) == 1 else f"{structure.name}_{label}"
             name = _UNFIT.sub(lambda match: f"%{ord(match[0]):02X}", name)
-            mask = label_map(segmentation, [label])
-            write_volume(
-                folder / f"{name}.nii.gz",
-                Volume((mask.array != 0).view(np.uint8), mask.grid).on(segmentation.grid),
-            )
+            write_volume(folder / f"{name}.nii.gz", mask.on(segmentation.grid))

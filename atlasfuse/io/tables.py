@@ -31,7 +31,9 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig").replace("\0", "")  # fixed-width exports pad with these
     except UnicodeDecodeError:
-        raise AtlasfuseError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        raise AtlasfuseError(
+            f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or, if it is an archive, unpack it."
+        ) from None
 
 
 def column_key(title: str) -> str:

@@ -14,8 +14,6 @@ from atlasfuse.io.formats.streams import compressed, damaged
 from atlasfuse.io.outputs import write_chunks
 from atlasfuse.io.paths import check_file, extension, header_of, is_dicom, stem
 
-__all__ = ["check_volume_output", "open_header", "open_image", "open_stack", "stem", "write_volume"]
-
 _READERS: dict[str, Callable[[Path], Header]] = {
     **dict.fromkeys((".nii.gz", ".nii", ".hdr.gz", ".hdr"), nifti.read_header),
     **dict.fromkeys((".seg.nrrd", ".nrrd", ".seg.nhdr", ".nhdr"), nrrd.read_header),
@@ -99,7 +97,6 @@ def check_volume_output(path: Path, others: str = "") -> None:
 def write_volume(path: Path, volume: Volume) -> None:
     """Write atomically, in the format of the extension and, as far as that has it, the array's type."""
     check_volume_output(path)
-    stand_in = {"b1": np.uint8, "f2": np.float32}.get(volume.array.dtype.str[1:])
-    if stand_in is not None:
-        volume = Volume(volume.array.astype(stand_in), volume.grid)
-    write_chunks(path, _WRITERS[extension(path)](volume))
+    array = volume.array.view(np.uint8) if volume.array.dtype == bool else volume.array
+    array = array.astype(np.float32) if array.dtype == np.float16 else array
+    write_chunks(path, _WRITERS[extension(path)](Volume(array, volume.grid)))

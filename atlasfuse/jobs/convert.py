@@ -15,6 +15,7 @@ from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path
 from atlasfuse.io.ownership import holds_labels, owned, state_of
+from atlasfuse.io.paths import is_dicom
 from atlasfuse.io.segmentations import (
     check_overlap,
     check_segmentation_output,
@@ -60,22 +61,25 @@ def convert_file(
         else open_image(source, exact=True)
     )
     check_outputs([output], [*opened.files, *(onto.files if onto else ()), *tables])
-    check_sides([opened])
     grid = (onto or opened).grid
     opened.grid.check_on(grid, opened.name, str(reference), may_be_displaced=True)
     table = read_label_table(label_table) if label_table else {}
     meanings = read_aliases(aliases) if aliases else {}
     content = opened.read()
+    headers = list({each.grid: each for each in (opened, onto or opened)}.values())  # an RTSTRUCT has no grid
     if isinstance(content, Volume):
-        _write_plain(output, _padded(content, grid), force)
+        check_sides(headers)
+        _write_plain(source, output, _padded(content, grid), force)
         return
     layers = tuple(layer.trimmed() for layer in content.layers)
     [segmentation] = unify([replace(content, layers=layers)], table, meanings)
+    # Only on another image's grid do the sides come to be fixed.
+    check_sides(headers, [segmentation] if onto else [])
     if structures or skip:
         segmentation = choose_own(segmentation, Selection(structures, skip))
     if flatten:
         segmentation = replace(segmentation, layers=(label_map(segmentation),))
-    elif clashes := overlaps(segmentation):
+    elif not holds_overlap(output) and (clashes := overlaps(segmentation)):
         check_overlap(output, clashes[0], segmentation.structures)
     with owned(output, force, scan=reference) as temporary:
         write_segmentation(temporary, _moved(segmentation, grid, source), reference=reference, add_to=add_to)
@@ -95,9 +99,11 @@ def warn_of_points(output: Path, segmentation: Segmentation) -> None:
         log.warning(f"{output} cannot hold points, so it lacks {names}. An RTSTRUCT (.dcm) can.")
 
 
-def _write_plain(output: Path, volume: Volume, force: bool) -> None:
+def _write_plain(source: Path, output: Path, volume: Volume, force: bool) -> None:
     """One image may replace another. Only labels, which are never negative, need a record of their owner."""
-    free = not holds_labels(output)
+    free = not output.exists() or not (
+        holds_labels(output) or (not is_dicom(source) and holds_labels(source))
+    )
     if free and volume.array[..., 0].min() < 0 and not provenance_path(output).exists():
         write_volume(output, volume)
         return

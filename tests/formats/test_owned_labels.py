@@ -79,7 +79,7 @@ def test_what_is_ours_or_holds_no_labels_is_replaced():
     cli("convert", "x.nii.gz", "-o", "y.nrrd")
     cli("convert", "y.nrrd", "-o", "x.nii.gz")
     assert not Path("x.atlasfuse.json").exists() and nibabel.load("x.nii.gz").get_fdata().max() == 4
-    cli("convert", "scan.nii", "-o", save(Path("image.nii"), ramp() - 50))
+    cli("convert", save(Path("ct.nii"), ramp() - 9), "-o", save(Path("image.nii"), ramp() - 50))
 
 
 def test_force_gives_up_only_labels():

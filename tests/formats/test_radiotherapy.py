@@ -67,7 +67,7 @@ def export(tmp_path_factory):
 def printed(export):
     page = (Path(__file__).parents[2] / "docs/radiotherapy.md").read_text("utf-8")
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("\\\n", "").splitlines()
-    assert len(lines) <= 5
+    assert len(lines) <= 6 and "--same-subject" in lines[-1]  # five to a new patient's contours
     before = {file: file.read_bytes() for file in export.rglob("*") if file.is_file()}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(export.parent)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Array, Volume
 from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.io.dicom.elements import IMPLICIT
 from atlasfuse.io.dicom.library import pydicom
 from atlasfuse.io.dicom.series import open_series
 from atlasfuse.io.dicom.stacks import Series
@@ -58,6 +60,36 @@ def patient_and_study(scan: Any) -> dict[str, Any]:
     if elements.get("PatientIdentityRemoved") == "YES" and not methods & elements.keys():
         elements["DeidentificationMethod"] = "As in the referenced series"
     return elements
+
+
+def image_reference(series: Series, index: int) -> dict[str, str]:
+    file, each = series.slices[index]
+    frame = {"ReferencedFrameNumber": str(each.frame + 1)} if file.multiframe else {}
+    return {"ReferencedSOPClassUID": file.sop_class, "ReferencedSOPInstanceUID": file.uid, **frame}
+
+
+def make_item(**elements: Any) -> Any:
+    item: Any = pydicom.Dataset()
+    item.update(elements)
+    item.set_original_encoding(True, True, pydicom.charset.default_encoding)  # see `attach`
+    return item
+
+
+def encode_item(**elements: str | bytes) -> bytes:
+    """Elements in the order of their tags. pydicom would take seconds over the thousands that a file has."""
+    body = b""
+    for keyword, value in elements.items():
+        content = value if isinstance(value, bytes) else value.encode("latin-1")
+        content += (b"\0" if keyword.endswith("UID") else b" ") * (len(content) % 2)
+        tag = pydicom.datadict.keyword_dict[keyword]
+        body += struct.pack("<HHI", tag >> 16, tag & 0xFFFF, len(content)) + content
+    return struct.pack("<HHI", 0xFFFE, 0xE000, len(body)) + body
+
+
+def attach(holder: Any, keyword: str, items: bytes) -> None:
+    """Add a sequence of encoded items. pydicom leaves it unparsed while no encoding above it has changed."""
+    tag = pydicom.tag.Tag(keyword)
+    holder[tag] = pydicom.dataelem.RawDataElement(tag, "SQ", len(items), items, 0, True, True)
 
 
 def on_slices(volume: Volume, series: Series, window: tuple[slice, ...]) -> tuple[list[int], Array]:
@@ -113,12 +145,14 @@ def texts_in(dataset: Any) -> list[str]:
     return texts
 
 
-def save(path: Path, dataset: Any, syntax: str, own_charset: Any) -> None:
+def save(path: Path, dataset: Any, own_charset: Any) -> None:
     """Write with UIDs that derive from all the content, so that only equal files share them."""
     texts = texts_in(dataset)
     dataset.pop("SpecificCharacterSet", None)
     if charset := _character_set(own_charset, texts):
         dataset.SpecificCharacterSet = charset
+    encodings = pydicom.charset.convert_encodings(charset) if charset else pydicom.charset.default_encoding
+    dataset.set_original_encoding(True, True, encodings)  # all its own text has been decoded
 
     def encoded(digest: str) -> bytes:
         def uid(role: str) -> str:
@@ -126,7 +160,7 @@ def save(path: Path, dataset: Any, syntax: str, own_charset: Any) -> None:
 
         dataset.SOPInstanceUID, dataset.SeriesInstanceUID = uid("instance"), uid("series")
         dataset.file_meta = pydicom.dataset.FileMetaDataset()
-        dataset.file_meta.TransferSyntaxUID = syntax
+        dataset.file_meta.TransferSyntaxUID = IMPLICIT  # the explicit form holds no contour over 64 kB
         dataset.preamble = None
         content = io.BytesIO()
         pydicom.dcmwrite(content, dataset, enforce_file_format=True)

@@ -47,6 +47,10 @@ class Item:
     def __contains__(self, keyword: str) -> bool:
         return TAGS[keyword] in self.places
 
+    @property
+    def uncompressed(self) -> bool:
+        return self.word("TransferSyntaxUID") in ("", IMPLICIT, EXPLICIT) and "PixelData" in self
+
     def raw(self, keyword: str) -> bytes:
         start, stop = self.places.get(TAGS[keyword], (0, 0))
         return self.data[start:stop]
@@ -162,7 +166,7 @@ def read_elements(path: Path) -> Item:
 
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def parsing(path: Path, cause: str = "a DICOM element is missing or cannot be parsed") -> Iterator[None]:
     """A damaged file fails in many ways, and some errors quote its text, which may identify the patient."""
     try:
         yield
@@ -171,4 +175,4 @@ def parsing(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise damaged(path, "a DICOM element is missing or cannot be parsed") from None
+        raise damaged(path, cause) from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.dicom.files import File, find_files
+from atlasfuse.io.dicom.pixels import check_compressed
 from atlasfuse.io.dicom.series import (
     LABEL_KINDS,
     candidate_scans,
@@ -20,7 +21,7 @@ from atlasfuse.io.dicom.series import (
     without_strays,
 )
 from atlasfuse.io.dicom.stacks import Stack, assemble, find_stacks, grouped
-from atlasfuse.io.paths import stem, volume_files
+from atlasfuse.io.paths import stem
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def exported_scans(root: Path) -> dict[str, Path]:
     return dict(sorted((lost | scans).items()))
 
 
-def exported_contours(root: Path) -> tuple[dict[str, Contoured], dict[str, str]]:
+def exported_contours(root: Path, *, pixels: bool) -> tuple[dict[str, Contoured], dict[str, str]]:
     """The patients who have contours, and why each of the others cannot be used. Empty if none has any."""
     patients, _ = _patients(root)
     if not any(patient.labels for patient in patients.values()):
@@ -85,6 +86,8 @@ def exported_contours(root: Path) -> tuple[dict[str, Contoured], dict[str, str]]
             labels = choose_labels(patient.folder, patient.labels)
             stack = stack_for(labels, patient.stacks, patient.folder)
             assemble(patient.folder, stack)
+            if pixels:
+                check_compressed(stack.files)
             found[name] = Contoured(patient.path_to([stack]), labels.path, subjects.get(name))
         except AtlasfuseError as error:
             problems[name] = str(error)
@@ -98,7 +101,7 @@ def _patients(root: Path) -> tuple[dict[str, _Patient], dict[str, Path]]:
         parts = file.path.relative_to(root).parts
         return parts[0] if len(parts) > 1 else ""
 
-    files = [] if volume_files(root) else find_files(root)
+    files = find_files(root)
     stacks = find_stacks(files, branch)
     groups = map(without_strays, grouped(stacks, lambda stack: (branch(stack.first), stack.first.patient)))
     patients = [_Patient(group, branch(group[0].first)) for group in groups]

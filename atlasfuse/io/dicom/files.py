@@ -1,6 +1,8 @@
 """What each DICOM file is, where its slices lie and what it refers to."""
 
 import functools
+import itertools
+import math
 import os
 import re
 import time
@@ -14,9 +16,10 @@ import numpy as np
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.dicom.elements import Item, parsing, read_into
+from atlasfuse.io.dicom.tags import TAGS
 from atlasfuse.io.formats.header import not_scalar
 from atlasfuse.io.formats.streams import damaged
-from atlasfuse.io.paths import check_file, entries, extension, is_dicom
+from atlasfuse.io.paths import check_file, extension, is_dicom, walk
 
 # "unknown" is a file too damaged to tell; "other" is a dose, plan, report, scout view or screen capture.
 Kind = Literal["scan", "RTSTRUCT", "SEG", "other", "unknown"]
@@ -41,6 +44,10 @@ class Slice:
     rescale: tuple[float, float]  # slope, intercept
     thickness: float
 
+    @property
+    def normal(self) -> Array:
+        return (across := np.cross(*self.steps)) / np.linalg.norm(across)
+
 
 @dataclass(frozen=True, eq=False)
 class File:
@@ -60,6 +67,9 @@ class File:
     number: int | None = None  # within its series
     slices: tuple[Slice, ...] = ()
     multiframe: bool = False
+    plain: tuple[int, np.dtype, int] | None = (
+        None  # uncompressed pixels' place, type and number of unused bits
+    )
     volume: tuple[bytes, ...] = field(default=(), repr=False)  # the values of VOLUME_KEYWORDS
     # Of a structure set or SEG: the series, images and frames of reference that it names.
     on_series: frozenset[str] = field(default=frozenset(), repr=False)
@@ -71,24 +81,14 @@ class File:
 
 def find_files(folder: Path, *, deep: bool = True) -> list[File]:
     """The DICOM files in a folder and, if `deep`, below it. A damaged one is listed with its fault."""
-    found: list[File] = []
-    pending, seen = [folder], set()
-    while pending:
-        current = pending.pop()
-        if (real := os.path.realpath(current)) not in seen:  # links may lead in a circle
-            seen.add(real)
-            paths = entries(current)
-            folders = {path for path in paths if path.is_dir()}
-            found += _among([path for path in paths if path not in folders])
-            pending += sorted(folders, reverse=True) if deep else []
-    return found
+    return [file for paths in itertools.islice(walk(folder), None if deep else 1) for file in _among(paths)]
 
 
 def _among(paths: list[Path]) -> Iterator[File]:
     """A file cut too short to be known as DICOM is given away by its name."""
     files = {path: read_file(path) for path in paths if not os.access(path, os.R_OK) or is_dicom(path)}
     yield from (file for file in files.values() if file.sop_class != "1.2.840.10008.1.3.10")  # a DICOMDIR
-    patterns = {name_pattern(path) for path in files}
+    patterns = {name_pattern(path) for path in files} if len(files) < len(paths) else set()
     for path in paths:
         if path not in files and not extension(path) and name_pattern(path) in patterns:
             fault = damaged(path, "it is named like the files beside it, but is not DICOM")
@@ -109,8 +109,6 @@ def read_file(path: Path) -> File:
         return (_read if time.time() - status.st_ctime > 2 else _read.__wrapped__)(path, stamp)
     except AtlasfuseError as error:
         return File(path, "unknown", str(error), damaged=True)
-    except PermissionError:
-        return File(path, "unknown", f"{path} may not be read. Check its permissions.", damaged=True)
 
 
 @functools.lru_cache(1 << 15)
@@ -162,9 +160,19 @@ def _described(path: Path, dataset: Item) -> File:
         file,
         number=int(number) if (number := dataset.word("InstanceNumber")).isdecimal() else None,
         slices=slices,
+        plain=_plain(dataset),
         multiframe="PerFrameFunctionalGroupsSequence" in dataset,
         volume=tuple(map(dataset.raw, VOLUME_KEYWORDS)),
     )
+
+
+def _plain(dataset: Item) -> tuple[int, np.dtype, int] | None:
+    bits, kind = dataset.short("BitsAllocated"), "i" if dataset.short("PixelRepresentation") else "u"
+    start, stop = dataset.places.get(TAGS["PixelData"], (0, 0))
+    count = dataset.short("Rows") * dataset.short("Columns") * dataset.number("NumberOfFrames", 1)
+    if not dataset.uncompressed or bits not in (8, 16, 32) or 8 * (stop - start) < count * bits:
+        return None
+    return start, np.dtype(f"<{kind}{bits // 8}"), bits - (dataset.short("BitsStored") or bits)
 
 
 def _with_references(file: File, dataset: Item) -> File:
@@ -209,16 +217,26 @@ def read_slices(path: Path, dataset: Item) -> tuple[Slice, ...]:
             holder(frame, "PixelMeasuresSequence"),
             holder(frame, "PixelValueTransformationSequence"),
         )
-        axes = holder(frame, "PlaneOrientationSequence").numbers("ImageOrientationPatient").reshape(2, 3)
-        steps = axes * measures.numbers("PixelSpacing")[::-1].reshape(2, 1)
+        axes = holder(frame, "PlaneOrientationSequence").word("ImageOrientationPatient")
+        steps = _steps(axes, measures.word("PixelSpacing"))
         rescale = values.number("RescaleSlope", 1) or 1, values.number("RescaleIntercept")
-        if not np.isfinite(rescale).all() or not np.linalg.det(steps @ steps.T) > 0:
+        if not math.isfinite(sum(rescale)):
             raise ValueError
         position = holder(frame, "PlanePositionSequence").numbers("ImagePositionPatient").reshape(3)
         size = dataset.short("Columns"), dataset.short("Rows")
         thickness = abs(measures.number("SpacingBetweenSlices") or measures.number("SliceThickness"))
         slices.append(Slice(index, position, steps, size, rescale, thickness))
     return _tiles(path, slices[0]) if "MOSAIC" in dataset.word("ImageType") else tuple(slices)
+
+
+@functools.lru_cache
+def _steps(axes: str, spacing: str) -> Array:
+    """PixelSpacing gives the distance between rows first."""
+    steps = np.array(axes.split("\\"), float).reshape(2, 3)
+    steps *= np.array(spacing.split("\\"), float)[::-1].reshape(2, 1)
+    if not np.isfinite(steps).all() or not np.linalg.det(steps @ steps.T) > 0:
+        raise ValueError
+    return steps
 
 
 def _tiles(path: Path, whole: Slice) -> tuple[Slice, ...]:
@@ -237,7 +255,7 @@ def _tiles(path: Path, whole: Slice) -> tuple[Slice, ...]:
             f"{path} is a Siemens mosaic without the private header that places its slices. "
             "Export it again with its private elements, or as single slices."
         )
-    across = int(np.ceil(np.sqrt(count)))
+    across = math.ceil(math.sqrt(count))
     size = whole.size[0] // across, whole.size[1] // across
     first = whole.position + np.subtract(whole.size, size) / 2 @ whole.steps
     return tuple(

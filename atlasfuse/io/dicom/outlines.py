@@ -5,6 +5,7 @@ along that line the outline encloses the same centres, so it is placed where the
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def outlines(mask: Array, probability: Array | None = None) -> list[list[Array]]
     A hole is joined to its island's outline by a channel of no width (DICOM's keyhole). So no polygon
     overlaps another, and readers that unite a slice's polygons agree with those that take their XOR.
     """
-    islands = [(index, rings) for index in range(mask.shape[2]) for rings in _traced(mask[..., index])]
+    islands = list(_traced(mask))
     polygons: list[list[Array]] = [[] for _ in range(mask.shape[2])]
     if not islands:
         return polygons
@@ -48,13 +49,19 @@ def outlines(mask: Array, probability: Array | None = None) -> list[list[Array]]
     return polygons
 
 
-def _traced(mask: Array) -> Iterator[list[Array]]:
-    """Each island's outline and then its holes, through the points midway between pixels."""
-    if mask.any():
-        tracer = contourpy.contour_generator(z=np.pad(mask.T, 1), fill_type="OuterOffset")
+def _traced(mask: Array) -> Iterator[tuple[int, list[Array]]]:
+    """Each island's slice, with its outline and then its holes, through the points midway between pixels."""
+    y, x = np.indices((mask.shape[1] + 2, mask.shape[0] + 2), float) - 1
+    z = np.zeros_like(x)
+    options: Any = {"corner_mask": False, "quad_as_tri": False, "z_interp": contourpy.ZInterp.Linear}
+    options |= {"line_type": contourpy.LineType.Separate, "fill_type": contourpy.FillType.OuterOffset}
+    for index in np.flatnonzero(mask.any((0, 1))).tolist():
+        z[1:-1, 1:-1] = mask[..., index].T
+        # contour_generator would take longer to check the arrays than this takes to trace them.
+        tracer = contourpy.SerialContourGenerator(x, y, z, None, **options)  # type: ignore[arg-type]
         # Just over a half, so that pixels which touch by a corner stay apart.
         for points, offsets in zip(*tracer.filled(0.501, 2), strict=True):
-            yield [ring[:-1] for ring in np.split((2 * points).round() / 2 - 1, offsets[1:-1])]
+            yield index, [ring[:-1] for ring in np.split((2 * points).round() / 2, offsets[1:-1])]
 
 
 def _crossings(midway: Array, slices: Array, mask: Array, probability: Array) -> Array:

@@ -1,13 +1,18 @@
 """A file's pixels as they are stored: never inverted, and not yet rescaled."""
 
+import hashlib
+import io
+import math
 import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.io.dicom.elements import EXPLICIT, IMPLICIT, Item, parsing, read_elements
+from atlasfuse.io.dicom.elements import parsing
 from atlasfuse.io.dicom.files import File
 
 _LAYOUT = (
@@ -16,24 +21,40 @@ _LAYOUT = (
 )
 
 
-def read_pixels(file: File) -> Array:
-    """(slices, rows, columns)."""
-    dataset, (columns, rows) = read_elements(file.path), file.slices[0].size
+def open_pixels(file: File) -> Callable[[int], Array]:
+    """Gives the (rows, columns) pixels of each of the file's slices."""
+    count, (columns, rows) = len(file.slices), file.slices[0].size
+    across = 1 if file.multiframe else math.ceil(math.sqrt(count))  # the tiles of a mosaic
+    if file.plain and across == 1:
+        return lambda frame: _plain(file, frame, (rows, columns))
+    with parsing(file.path, "its pixels cannot be decoded"):
+        pixels = _plain(file, 0, (across * rows, across * columns)) if file.plain else _decoded(file.path)
+        tiles = pixels.reshape(-1 if across == 1 else across, rows, across, columns).swapaxes(1, 2)
+        return tiles.reshape(max(count, across**2), rows, columns).__getitem__
+
+
+def _plain(file: File, frame: int, shape: tuple[int, int]) -> Array:
+    assert file.plain
+    (start, dtype, unused), count = file.plain, math.prod(shape)
     with parsing(file.path):
-        plain = dataset.word("TransferSyntaxUID") in ("", IMPLICIT, EXPLICIT) and "PixelData" in dataset
-        pixels = _plain(dataset) if plain and dataset.short("BitsAllocated") >= 8 else _decoded(file.path)
-        if (across := dataset.short("Columns") // columns) > 1:
-            tiles = pixels.reshape(across, rows, across, columns).swapaxes(1, 2)
-            pixels = tiles.reshape(-1, rows, columns)[: len(file.slices)]
-        return pixels.reshape(len(file.slices), rows, columns)
+        pixels = np.fromfile(file.path, dtype, count, offset=start + frame * count * dtype.itemsize)
+        # The unused bits may hold an overlay, or lack the sign.
+        return (pixels << unused >> unused if unused > 0 else pixels).reshape(shape)
 
 
-def _plain(dataset: Item) -> Array:
-    bits, signed = dataset.short("BitsAllocated"), dataset.short("PixelRepresentation")
-    count = dataset.short("Rows") * dataset.short("Columns") * int(dataset.number("NumberOfFrames", 1))
-    pixels = np.frombuffer(dataset.view("PixelData"), f"<{'i' if signed else 'u'}{bits // 8}", count)
-    unused = bits - (dataset.short("BitsStored") or bits)  # they may hold an overlay, or lack the sign
-    return pixels << unused >> unused if unused > 0 else pixels
+def check_compressed(files: Sequence[File]) -> None:
+    """Damage within compressed pixels shows only when they are decoded. That is slow, so it is done once."""
+    if not (packed := {file: file.path.stat() for file in files if not file.plain}):
+        return
+    from atlasfuse.runtime.jit.cache import _folder as cache_folder
+
+    stamps = [(file.uid, status.st_ino, status.st_ctime_ns) for file, status in packed.items()]
+    sound = cache_folder() / "decoded" / hashlib.sha256(repr(stamps).encode()).hexdigest()
+    if not sound.exists():
+        for file in packed:
+            open_pixels(file)
+        with suppress(OSError):
+            sound.mkdir(parents=True)
 
 
 def _decoded(path: Path) -> Array:
@@ -63,6 +84,12 @@ def _by_itk(dataset: Any) -> Array:
     bare.file_meta = pydicom.dataset.FileMetaDataset()
     bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    bare.save_as(content := io.BytesIO(), enforce_file_format=True)
+    # A lack of room or memory must not pass for damage, which would leave an atlas out.
     with tempfile.NamedTemporaryFile(suffix=".dcm") as file:
-        bare.save_as(file.name, enforce_file_format=True)
-        return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(file.name, imageIO="GDCMImageIO"))
+        file.write(content.getvalue())
+        file.flush()
+        try:
+            return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(file.name, imageIO="GDCMImageIO"))
+        except RuntimeError as error:
+            raise MemoryError if "alloc" in str(error).replace(file.name, "") else error from None

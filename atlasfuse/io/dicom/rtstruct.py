@@ -1,14 +1,14 @@
 """Reading DICOM RT structure sets."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from atlasfuse.core.layers import label_map, label_type
-from atlasfuse.core.naming import from_names, numbered
+from atlasfuse.core.naming import distinct, from_names, numbered
 from atlasfuse.core.structures import Landmark, Segmentation, Structure
 from atlasfuse.core.volume import Array, Grid, Volume, clip_box
 from atlasfuse.errors import AtlasfuseError
@@ -49,7 +49,10 @@ class _Roi:
 def read_rtstruct(path: Path, grid: Grid, remark: Remark) -> Segmentation:
     with parsing(path):
         rois = _rois(read_elements(path), remark)
+    # An image that names no frame of reference is taken to lie in that of most ROIs.
     frame = grid.stack.first.frame if isinstance(grid, SeriesGrid) else ""
+    frames = [roi.frame for roi in rois if roi.frame and roi.contours]
+    frame = frame or max(frames, key=frames.count, default="")
     to_index = np.linalg.inv(LPS @ grid.affine)
     landmarks, regions = [], []
     for roi in rois:
@@ -113,18 +116,6 @@ def _rois(dataset: Item, remark: Remark) -> list[_Roi]:
         sparse = not ours and roi.text("ROIGenerationDescription") != REAL_GAPS and structure.kind != "MARKER"
         rois.append(_Roi(number, structure, roi.word("ReferencedFrameOfReferenceUID"), contours, sparse))
     return rois
-
-
-def distinct(names: Iterable[str], remark: Remark) -> list[str]:
-    """A name that is used again gets a number, so that the two structures stay two."""
-    names = list(names)
-    for place, name in enumerate(names):
-        if name in names[:place]:
-            names[place] = next(
-                new for n in range(2, len(names) + 2) if (new := f"{name} ({n})") not in names
-            )
-            remark("names that repeat, and are numbered", names[place])
-    return names
 
 
 def _structure(name: str, drawn: list[Item], observed: list[Item]) -> Structure:

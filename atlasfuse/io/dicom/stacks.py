@@ -13,7 +13,7 @@ import numpy as np
 from atlasfuse.core.volume import Array, Grid, Source, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.dicom.files import VOLUME_KEYWORDS, File, Slice, name_pattern
-from atlasfuse.io.dicom.pixels import read_pixels
+from atlasfuse.io.dicom.pixels import open_pixels
 from atlasfuse.io.formats.header import lps_affine, make_grid
 
 T = TypeVar("T")
@@ -74,11 +74,9 @@ class Series:
     def read(self) -> Volume:
         """The rescaled values: int16 if they are whole and fit, otherwise float32."""
         array = np.empty((*self.grid.shape[:2], len(self.slices)), np.int16, "F")
-        loaded, pixels = None, np.empty(0)
+        pixels = functools.lru_cache(1)(open_pixels)
         for index, (file, each) in enumerate(self.slices):
-            if file is not loaded:
-                loaded, pixels = file, read_pixels(file)
-            stored, (slope, intercept) = pixels[each.frame].T, map(float, each.rescale)
+            stored, (slope, intercept) = pixels(file)(each.frame).T, map(float, each.rescale)
             ends = [float(end) * slope + intercept for end in (stored.min(), stored.max())]
             whole = stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer()
             if not (whole and max(map(abs, [slope, intercept, *ends])) < 1 << 15):
@@ -188,7 +186,7 @@ def assemble(path: Path, stack: Stack) -> Series:
                 f"{file.path} differs from {stack.first.path.name} in size, spacing or direction, so {path} "
                 "is not one stack. Move the odd slices out."
             )
-    normal = np.cross(*first.steps) / np.linalg.norm(np.cross(*first.steps))
+    normal = first.normal
     slices.sort(key=lambda pair: pair[1].position @ normal)
     positions = np.array([each.position for _, each in slices])
     planes, step = np.zeros(1), normal * (first.thickness or 1)

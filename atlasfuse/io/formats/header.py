@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from atlasfuse.core.volume import Array, Grid, Volume
+from atlasfuse.core.volume import Array, Grid, Volume, bounding_box
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.formats.streams import CHUNK, Payload, Stream, damaged
 
@@ -138,13 +138,18 @@ class Header:
             values = values[index :: self.count] if self.interleaved else values[index * size :][:size]
             return Volume(values.reshape(shape, order="F"), self.grid)
         if self.interleaved and self.count > 1:
-            return Volume(self._every_nth(index, size).reshape(shape, order="F"), self.grid)
+            return self._unwoven([index])[0]
         values, used = self._consecutive(index, size)
         volume = Volume(values.reshape(shape, order="F"), self.grid)
         if not cropped:
             return volume
         slices = slice(used[0] // (size // shape[2]), used[-1] // (size // shape[2]) + 1)
         return volume.crop((slice(0, shape[0]), slice(0, shape[1]), slices))
+
+    def all_stored(self) -> Iterable[Volume]:
+        if self.interleaved and [each.encoding != "text" for each in self.payloads] == [True]:
+            return self._unwoven(range(self.count))
+        return map(self.stored, range(self.count))
 
     def read(self, index: int = 0) -> Volume:
         """One volume: integers as stored, and float32 for anything scaled or fractional."""
@@ -190,15 +195,19 @@ class Header:
         stream.advance(position)
         return stream
 
-    def _every_nth(self, index: int, size: int) -> Array:
-        values = np.empty(size, self.dtype.newbyteorder("="))
-        stream = self._stream_at(self.payloads[0].skip)
-        step = max(1, CHUNK // (self.count * values.itemsize))
-        for start in range(0, size, step):
-            part = values[start : start + step]
-            part[:] = np.frombuffer(stream.read(part.nbytes * self.count), self.dtype)[index :: self.count]
+    def _unwoven(self, indices: Sequence[int]) -> list[Volume]:
+        """These of the interleaved volumes, from one pass. As in `_consecutive`, zeros are not written."""
+        stream, (width, height, depth) = self._stream_at(self.payloads[0].skip), self.grid.shape
+        arrays = [np.zeros(self.grid.shape, self.dtype.newbyteorder("="), "F") for _ in indices]
+        for z in range(depth):
+            plane = np.frombuffer(stream.read(width * height * self.count * self.dtype.itemsize), self.dtype)
+            plane = plane.reshape(height, width, self.count)
+            used: Any = plane.max(0) if self.dtype.kind == "u" else plane.any(0)
+            for array, index in zip(arrays, indices, strict=True):
+                if box := bounding_box(used[:, index]):
+                    array[box[0], :, z] = plane[:, box[0], index].T
         stream.finish()
-        return values
+        return [Volume(array, self.grid) for array in arrays]
 
     def _all_of(self, payload: Payload, size: int) -> Array:
         if payload.encoding != "text":
@@ -214,8 +223,8 @@ class Header:
             raise damaged(payload.path, f"it does not hold {size:,} numbers") from None
 
 
-def voxel_chunks(array: Array, dtype: np.dtype) -> Iterator[bytes]:
+def voxel_chunks(array: Array, dtype: np.dtype) -> Iterator[Any]:
     """An array's bytes, first axis fastest, a few slices of the last axis at a time."""
     step = max(1, 4 * CHUNK // array[..., 0].size)
     for start in range(0, array.shape[-1], step):
-        yield np.ascontiguousarray(array[..., start : start + step].T, dtype).tobytes()
+        yield np.ascontiguousarray(array[..., start : start + step].T, dtype).data.cast("B")

@@ -9,14 +9,14 @@ from urllib.parse import parse_qsl, urlencode
 import numpy as np
 
 from atlasfuse.core.layers import label_map, label_type, labels_in, plan_disjoint, relabel
-from atlasfuse.core.naming import described, from_names, numbered, placeholder_numbers
+from atlasfuse.core.naming import described, distinct, from_names, numbered, placeholder_numbers
 from atlasfuse.core.structures import Code, Segmentation, Structure
 from atlasfuse.core.volume import Grid
 from atlasfuse.errors import log
 from atlasfuse.io.formats import nrrd
 from atlasfuse.io.formats.header import Header
 from atlasfuse.io.formats.streams import damaged
-from atlasfuse.io.labels import MAX_LABEL, read_labels
+from atlasfuse.io.labels import MAX_LABEL, as_labels
 
 ANATOMY = Code("123037004", "SCT", "Anatomical Structure")  # the category of a code that came without one
 _TERMINOLOGY, _KIND, _DETAILS = "TerminologyEntry", "DICOM.RTROIInterpretedType", "DICOM.CodeDetails"
@@ -88,12 +88,14 @@ def _tags(structure: Structure) -> str:
 
 def read(header: Header) -> Segmentation:
     segments = _segments(header)
-    volumes = [read_labels(header, index).trimmed() for index in range(header.count)]
+    volumes = [as_labels(header, each.trimmed()) for each in header.all_stored()]
     # Another program may have added labels and kept the header.
     listed = {(segment.layer, segment.value) for segment in segments}
     held = [(index, value) for index, volume in enumerate(volumes) for value in labels_in(volume.array)]
     segments += [_Segment(*place, Structure(f"Label_{place[1]}")) for place in held if place not in listed]
     names, values = [each.structure.name for each in segments], [each.value for each in segments]
+    if not all(placeholder_numbers([name]) for name in names):
+        names = distinct(names, lambda what, name: log.warning(f"{header.path} has {what}: {name}."))
     labels = numbered(names, values)
     if placeholder_numbers(names) and header.count == 1 and sorted(labels) != sorted(values):
         name, label, value = next(row for row in zip(names, labels, values, strict=True) if row[1] != row[2])
@@ -106,7 +108,10 @@ def read(header: Header) -> Segmentation:
         pairs = zip(segments, labels, strict=True)
         mapping = {segment.value: label for segment, label in pairs if segment.layer == index}
         layers.append(relabel(volume, mapping))
-    structures = {label: segment.structure for segment, label in zip(segments, labels, strict=True)}
+    structures = {
+        label: replace(segment.structure, name=name)
+        for segment, label, name in zip(segments, labels, names, strict=True)
+    }
     return from_names(header.grid, layers, structures)
 
 
