@@ -29,9 +29,10 @@ def fusion_report(target: Volume | None, result: Segmentation, provenance: Mappi
     options = provenance.get("options", {})
     stages = [options.get(stage) for stage in ("method", "mrf", "refine")]
     recipe = "+".join(stage for stage in stages if stage not in (None, "none"))
+    scan = next(iter(provenance.get("inputs", {}).get("target", ())), "")
     return page(
         "Segmentation report",
-        f"Method {recipe}. No truth was used." if recipe else "No truth was used.",
+        f"Scan {scan}. " * bool(scan) + f"Method {recipe}. " * bool(recipe) + "No truth was used.",
         section("The atlases do not fit this target", verdict, alert=True) if misfit else "",
         cards(_headlines(listed, len(warnings or ()))),
         section("Warnings", bullets(warnings), alert=True) if warnings else "",
@@ -73,7 +74,7 @@ def _structures(listed: Sequence[Mapping[str, Any]], keys: Sequence[Html]) -> Ht
         for s, name in zip(listed, keys, strict=True)
     ]
     header = "Structure", "Label", "Volume ml", "Estimated Dice", "Review, because"
-    return table(header, rows, flagged=[s["review"] for s in listed])
+    return table(header, rows, len(header), flagged=[s["review"] for s in listed])
 
 
 def _facts(title: str, facts: Any) -> Html:

@@ -91,16 +91,18 @@ def rows_table(cohort: Cohort, rows: Sequence[Row], metrics: Iterable[str] = BRI
 def summary_table(cohort: Cohort, labels: Sequence[int | None] = (None,)) -> Table:
     """Mean (SD) over cases for each method, best first: of all structures, or of each of `labels`."""
     by_label, rows, flagged = None not in labels, [], []
+    shown = slice(not by_label, 1 if by_label and len(cohort.results) == 1 else 2)
     for label in labels:
         for method in cohort.ranking:
             counts = cohort.statuses(method, label)
-            names = [method] if label is None else [cohort.structures[label], method]
+            names = [cohort.structures.get(label or 0), method][shown]
             figures = [mean_and_sd(cohort, method, metric, label) for metric in _SUMMARISED]
             faults = counts["missed"], counts["invented"], counts["extra"] - counts["invented"]
             rows.append([*names, cohort.spread(method, "dice", label).n, *faults, *figures])
             flagged.append(any(faults[:2]))
-    header = ["Structure"] * by_label + ["Method", "Cases", "Missed", "Invented", "Extra"]
-    return Table(header + [METRICS[metric].title for metric in _SUMMARISED], rows, 1 + by_label, flagged)
+    words = ["Structure", "Method"][shown]
+    header = [*words, "Cases", "Missed", "Invented", "Extra", *(METRICS[m].title for m in _SUMMARISED)]
+    return Table(header, rows, len(words), flagged)
 
 
 def mean_and_sd(cohort: Cohort, method: str, metric: str, label: int | None = None) -> str:
@@ -110,15 +112,7 @@ def mean_and_sd(cohort: Cohort, method: str, metric: str, label: int | None = No
 
 def comparison_table(cohort: Cohort, metrics: Sequence[str]) -> Table:
     rows = [
-        [
-            METRICS[c.metric].title,
-            c.first,
-            c.second,
-            c.pairs,
-            _signed(c.difference),
-            f"{c.p:.3g}",
-            f"{c.p_holm:.3g}",
-        ]
+        [METRICS[c.metric].title, *c[1:4], _signed(c.difference), f"{c.p:.3g}", f"{c.p_holm:.3g}"]
         for c in cohort.comparisons
         if c.metric in metrics
     ]
@@ -161,19 +155,8 @@ def agreement_table(cohort: Cohort) -> Table:
         ]
         for (method, label), a in cohort.agreements.items()
     ]
-    header = (
-        "Structure",
-        "Method",
-        "Cases",
-        "Truth ml",
-        "Bias ml",
-        "95% CI",
-        "Bias %",
-        "Limits ml",
-        "ICC",
-        "95% CI",
-    )
-    return Table(header, rows, 2)
+    bias = "Bias ml", "95% CI", "Bias %", "Limits ml"
+    return Table(("Structure", "Method", "Cases", "Truth ml", *bias, "ICC", "95% CI"), rows, 2)
 
 
 def summary_text(cohort: Cohort) -> str:

@@ -96,6 +96,7 @@ def test_a_study_from_batch_to_table_page_and_agreement():
     job += "--report", "pages", "--save-uncertainty", "out"
     cli(*job)
     assert len([*Path("pages/.thumbnails").iterdir()]) == 4
+    assert f"Scan scans/{names[0]}.nii.gz." in Path(f"pages/{names[0]}.html").read_text("utf-8")
 
     Path(f"scans/{names[2]}.nii.gz").write_bytes(b"damaged")
     Path(f"scans/{names[3]}.nii.gz").unlink()

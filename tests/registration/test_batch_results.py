@@ -163,7 +163,7 @@ def test_corrected_labels_are_their_scans_result_until_it_changes():
     corrected = edit()
     assert "kept because they were edited: p." in batch("--report", "pages")
     assert Path("pages/index.html").read_text("utf-8").count("<img") == 2
-    for other in ("--method", "staple"), ("--structures", "1"):
+    for other in ("--method", "staple"), ("--structures", "1"), ("--format", "nrrd"):
         assert "was edited" in batch(*other, status=1)
         assert statuses(OUT) == {"p": "edited", "q": "done"}
     shutil.copy("targets/images/q.nii.gz", "targets/images/p.nii.gz")
@@ -235,3 +235,30 @@ def test_each_target_has_its_own_opinion(layout):
     opine("p", 0.8)
     assert "1 of 2 target(s) are up to date" in batch("--opinion", "net")
     assert "is for --opinion" in batch("--channel-labels", "0,1,2,3", status=2)
+
+
+def test_an_opinions_numbers_are_not_guessed_from_the_names_of_the_atlases():
+    for file in Path("atlases/labels").iterdir():
+        labels = open_image(file).read()
+        for value, name in enumerate(("Right", "Left", "Jaw"), 1):
+            write_volume(
+                file.parent / file.name[0] / f"{name}.nii", Volume(labels.array == value, labels.grid)
+            )
+        file.unlink()
+    Path("net").mkdir()
+    for name in "pq":
+        truth = open_image(Path(f"targets/labels/{name}.nii.gz")).read().array
+        np.savez(f"net/{name}.npz", probabilities=np.stack([v == truth.T for v in range(3)], dtype="f4"))
+    assert "Give a --label-table" in batch("--opinion", "net", status=1)
+    Path("names.csv").write_text("label,name\n1,Right\n2,Left\n")
+    batch("--opinion", "net", "--label-table", "names.csv")
+    assert np.mean(open_image(OUT / "q.nii.gz").read().array[truth == 1] == 1) > 0.8
+
+
+def test_files_given_for_folders_are_refused():
+    assert "is one scan" in batch("--targets", "targets/images/p.nii.gz", status=2)
+    for option in ("-o", "labels.nii.gz"), ("--report", "report.html"):
+        assert "Name a folder" in batch(*option, status=2)
+    assert "two folders" in cli(
+        "evaluate", *sorted(Path("targets/labels").iterdir()), "targets/labels", status=2
+    )

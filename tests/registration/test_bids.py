@@ -233,6 +233,7 @@ def test_what_a_user_adds_to_the_derivative_stays():
     batch()
     assert json.loads((OUT / bids.DESCRIPTION).read_text()) == description
     assert (OUT / "dseg.tsv").read_text().splitlines()[1:3] == ["1\tGland\t#ff0000", "2\tLabel_2\tn/a"]
+    assert "Give --format bids" in batch("--format", "nii.gz", status=1)
     assert f"Name {OUT}." in cli("volumes", STUDY, status=1)
 
 

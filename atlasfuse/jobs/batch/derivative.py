@@ -32,8 +32,10 @@ def labels_path(name: str) -> Path:
     return Path(*folders, "anat", f"{bids.name_of(own)}_dseg.nii.gz")
 
 
-def check_derivative(folder: Path) -> None:
-    if (folder / bids.DESCRIPTION).exists() and not is_ours(folder):
+def check_derivative(folder: Path, wanted: bool) -> None:
+    if not wanted and is_ours(folder):
+        raise AtlasfuseError(f"{folder} is a BIDS derivative. Give --format bids, or choose another folder.")
+    if wanted and (folder / bids.DESCRIPTION).exists() and not is_ours(folder):
         raise AtlasfuseError(
             f"{folder} is a BIDS data set that atlasfuse did not make. Name a folder of its own for the "
             "labels, such as STUDY/derivatives/atlasfuse."

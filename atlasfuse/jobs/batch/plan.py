@@ -170,9 +170,13 @@ def _options(case: BatchCase) -> tuple[Any, ...]:
 def _assign(case: BatchCase, task: Task, taken: Mapping[Any, Record]) -> None:
     case.queued = task.waiting()
     case.done = task.done()
-    labels, record = case.outputs.output, task.record.read()
+    record = task.record.read()
     if not case.done and not case.outputs.force and record and record.get("scan", case.scan) == case.scan:
+        output = task.record.relative(case.outputs.output)
+        labels = task.record.folder / record.get("output", output)
         case.corrected = not record.get("pending") and state_of(labels, case.paths.scan) == "edited"
+        if case.corrected and record.get("output", output) != output:
+            raise AtlasfuseError(f"{labels} was edited. Keep its --format, or give --force to label it anew.")
         case.done = case.corrected and _asks_the_same(task, read_json(provenance_path(labels)))
     if not case.done and not task.unvouched():
         case.in_the_way = True
@@ -204,7 +208,9 @@ def _note(batch: Batch, cases: Sequence[BatchCase], digests: Digests) -> None:
         if case.task:
             fields |= {"fingerprint": case.task.fingerprint, "scan": case.scan, "pending": not case.done}
             fields["stamps"] = _stamps(case.paths.target)
-        elif not case.corrected:  # which the run fails on, but which is still the scan's result
+        elif case.corrected:  # the run fails on it, but it is still the scan's result
+            del fields["output"]
+        else:
             fields["error"] = case.error
             if not case.in_the_way:
                 record.set_aside(case.outputs.output, case.outputs.extras(), case.paths.scan)

@@ -76,6 +76,13 @@ class Listing:
 
 def list_batch(batch: Batch, common: Inputs) -> Listing:
     """`common` is what all targets share."""
+    if extension(batch.targets) and batch.targets.is_file():
+        raise UsageError(
+            f"{batch.targets} is one scan. Give a folder or a CSV of them, or use 'atlasfuse segment'."
+        )
+    for folder in batch.folder, *batch.outputs.extras():
+        if (extension(folder) or folder.suffix == ".html") and not folder.is_dir():
+            raise UsageError(f"{folder} names a file, but batch writes one for each target. Name a folder.")
     is_study = bids.is_dataset(batch.targets)
     if not is_study and (given := [name for name, value in vars(batch.filters).items() if value]):
         raise UsageError(f"--{given[0]} is for a BIDS study, and {batch.targets} has no sub-*/anat folders.")
@@ -153,8 +160,7 @@ def check_apart(batch: Batch) -> None:
         raise AtlasfuseError(
             f"{batch.summary} was not written by atlasfuse, and would be lost. Move it, or write elsewhere."
         )
-    if batch.format == "bids":
-        check_derivative(batch.folder)
+    check_derivative(batch.folder, batch.format == "bids")
     if bids.is_dataset(batch.targets):
         check_outside(batch.outputs_of("x").files(), batch.targets.glob("sub-*"))
     elif batch.targets.is_dir() and not any(map(role_of, entries(batch.targets))):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from atlasfuse.catalog import Recipe
-from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.inputs import Inputs, Probabilities
 from atlasfuse.core.structures import Structure
 from atlasfuse.errors import AtlasfuseError, MisfitError
 from atlasfuse.io.outputs import file_digest, provenance_path, read_json
@@ -35,7 +35,19 @@ class TaskRequest(Request):
         if self.channels is not None and atlases[0].images:
             atlases = [replace(a, images=tuple(a.images[i] for i in self.channels)) for a in atlases]
         table = {value: Structure(name) for value, name in self.values.items()}
-        return replace(inputs, atlases=atlases, table=table | dict(inputs.table))
+        opinions = [_numbered(each, inputs) if len(table) > 1 else each for each in inputs.opinions]
+        return replace(inputs, atlases=atlases, table=table | dict(inputs.table), opinions=opinions)
+
+
+def _numbered(opinion: Probabilities, inputs: Inputs) -> Probabilities:
+    """By the user's table. The values that the batch gave named structures say nothing of a network's."""
+    count, labels = len(opinion.channels), sorted({0, *inputs.table})
+    if not opinion.labels and (not inputs.table or len(labels) - count not in (0, 1)):
+        raise AtlasfuseError(
+            f"the atlases name their structures, and {opinion.name} has {count} numbered channels. "
+            "Give a --label-table with the network's numbers and the atlases' names."
+        )
+    return replace(opinion, labels=opinion.labels or labels[-count:])
 
 
 @dataclass(frozen=True)

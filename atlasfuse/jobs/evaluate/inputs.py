@@ -92,7 +92,11 @@ def pair_files(results: Sequence[Path], truth: Path, target: Path | None, folder
     all_folders = all(path.is_dir() for path in (*results, truth))
     if folders == "cases" and not all_folders:
         raise UsageError("--folders cases needs a folder for each result and for the truth.")
-    if all_folders and any(map(is_dataset, (*results, truth))):
+    is_study = any(map(is_dataset, (*results, truth)))
+    among_cases = not all_folders and truth.is_dir() and folders == "auto" and stems[0] in list_cases(truth)
+    if (is_study and not all_folders) or (among_cases and not holds_one_case(truth)):
+        raise UsageError("a file cannot be compared with a folder of cases. Give two files, or two folders.")
+    if is_study:
         study = target if target and is_dataset(target) else None
         pairs = pair_datasets(truth, named, study, pairing.problems)
         images = list_targets(target, names=pairs.truths) if target and not study else pairs.scans
