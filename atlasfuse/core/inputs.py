@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from atlasfuse.core.library import Library
+from atlasfuse.core.library import Library, Part
 from atlasfuse.core.selection import Selection
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
 from atlasfuse.core.volume import Source, Volume
@@ -36,6 +36,7 @@ class Inputs:
     selection: Selection = field(default_factory=Selection)
     same_subject: bool = False  # is the atlas this patient's earlier scan, whose points are wanted too?
     library: Library | None = None  # what was learnt from the atlases, if they come from one
+    placement: Part | None = None  # from the target to that library's template, once it is aligned
     opinions: Sequence[Probabilities] = ()  # scores from elsewhere, beside the atlases
 
     @cached_property

@@ -13,6 +13,7 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
+from atlasfuse.core.library import Part
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.structures import Landmark, Segmentation, Structure
@@ -45,6 +46,7 @@ class Prepared:
     landmarks: tuple[Landmark, ...] = field(default=(), kw_only=True)
     native: Mapping[int, Native] = field(default_factory=dict)
     same_subject: bool = False
+    placement: Part | None = None  # as in `Inputs`
 
 
 def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:

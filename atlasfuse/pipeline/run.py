@@ -103,7 +103,11 @@ def _aligned_and_prepared(job: Job, recipe: Recipe) -> Prepared:
     if prepared.overlap and job.on_overlap:
         job.on_overlap(prepared.overlap, prepared.structures)
     prepared = replace(
-        prepared, notes={**prepared.notes, **notes}, native=native, same_subject=inputs.same_subject
+        prepared,
+        notes={**prepared.notes, **notes},
+        native=native,
+        same_subject=inputs.same_subject,
+        placement=inputs.placement,
     )
     for case in {*prepared.cases, *prepared.views}:
         weakref.finalize(prepared, case.forget)
