@@ -3,6 +3,8 @@
 import importlib.util
 import math
 import os
+import platform
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -15,7 +17,7 @@ from cases import blobs, save
 
 from atlasfuse.errors import AtlasfuseError, collected_warnings
 from atlasfuse.runtime import limits
-from atlasfuse.runtime.jit import cache, compiler, kernel, key, simd, step
+from atlasfuse.runtime.jit import cache, compiler, elf, kernel, key, simd, step
 from atlasfuse.runtime.jit.types import Triple, f32_1d, f64_1d, i16_1d, u8_1d
 
 SOURCE = """
@@ -136,6 +138,24 @@ def test_this_numba_passes_the_check_and_a_warm_cache_compiles_nothing(cold, mon
     assert len(stored(cold)) == 1
     monkeypatch.setattr(compiler, "_jitted", None)
     check_mixed()
+
+
+def test_code_that_only_llvm_can_load_gives_the_same(cold, monkeypatch):
+    assert elf.address_of(b"name", b"\xcf\xfa\xed\xfe" + bytes(60)) is None  # Mach-O
+    monkeypatch.setattr(elf, "_X86_64", None)
+    engines = len(cache._engines)
+    check_mixed()
+    assert len(cache._engines) > engines
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64")
+def test_a_warm_run_loads_no_compiler():
+    script = (
+        "import sys, atlasfuse; atlasfuse.fuse(sys.argv[1] + '/target.nii.gz', sys.argv[1], method='staple')"
+    )
+    script += "; print({'numba', 'llvmlite.binding'} & set(sys.modules))"
+    command = [sys.executable, "-c", script, Path(__file__).parents[1] / "sample_data"]
+    assert [subprocess.check_output(command, text=True) for _ in range(2)][1] == "set()\n"
 
 
 @pytest.mark.parametrize("change", ["layout", "option"])

@@ -12,7 +12,7 @@ allocate nothing (so no `np.zeros`, array arithmetic or array-to-slice assignmen
 arrays. They are serial; `Workers` runs them side by side.
 
 Importing numba and loading its own cache takes 0.6 s, more than a small case's whole fusion. So numba
-only compiles; `jit.cache` keeps the machine code and LLVM alone loads it. That short cut is checked
+only compiles; `jit.cache` keeps the machine code and `jit.elf` or LLVM loads it. That short cut is checked
 against numba's own dispatch whenever something is compiled, and gives way to it if they differ.
 With NUMBA_DISABLE_JIT=1 kernels run as Python, for a debugger.
 """
@@ -21,6 +21,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any, TypeVar, cast, get_type_hints
 
 import numpy as np
@@ -55,6 +56,30 @@ def kernel(function: F, *, reassociate: bool = False) -> F:
         with _lock:
             run = prepare()
         return run(*arguments)
+
+    return cast(F, call)
+
+
+def specialised_kernel(function: F) -> F:
+    """A kernel that is compiled anew for each value of its first argument, a tuple of numbers.
+
+    Loops of those lengths unroll, and addresses that follow from them cost nothing.
+    """
+    step(function)
+
+    @functools.cache
+    def compiled_for(constants: Any) -> Callable[..., Any]:
+        def fixed(arguments: Any) -> Any:
+            return function(constants, *arguments)
+
+        _, *parameters, returns = get_type_hints(function, include_extras=True).values()
+        fixed.__name__ = function.__name__
+        fixed.__annotations__ = {"arguments": GenericAlias(tuple, tuple(parameters)), "return": returns}
+        return kernel(fixed)
+
+    @functools.wraps(function)
+    def call(constants: Any, *arguments: Any) -> Any:
+        return compiled_for(constants)(arguments)
 
     return cast(F, call)
 

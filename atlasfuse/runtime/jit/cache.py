@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,11 +19,13 @@ import numpy as np
 
 from atlasfuse import __version__
 from atlasfuse.errors import log
+from atlasfuse.runtime.jit import elf
 from atlasfuse.runtime.jit.key import fingerprint
 from atlasfuse.runtime.jit.types import SCALARS, Kernel, Triple, flattener, i16_2d
 
 _engines: list[Any] = []  # machine code lives as long as its engine
 _CHECKSUM_BYTES = 32
+_PROCESSOR_FACTS = "vendor_id", "cpu family", "model", "stepping", "flags"
 _PATIENCE = 20.0  # seconds. Without flock, the lock of a killed process stays for ever.
 
 
@@ -51,15 +54,21 @@ def _compile(kernel: Kernel) -> bytes:
     return symbol.encode() + b"\n" + _target_machine().emit_object(module)
 
 
-def _link(kernel: Kernel, content: bytes) -> Callable[..., Any]:
+def _address_from_llvm(symbol: bytes, code: bytes) -> int:
     import llvmlite.binding as llvm
 
-    symbol, code = content.split(b"\n", 1)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    native = ctypes.CFUNCTYPE(ctypes.c_int32)(engine.get_function_address(symbol.decode()))
+    return engine.get_function_address(symbol.decode())
+
+
+def _link(kernel: Kernel, content: bytes) -> Callable[..., Any]:
+    symbol, code = content.split(b"\n", 1)
+    native = ctypes.CFUNCTYPE(ctypes.c_int32)(
+        elf.address_of(symbol, code) or _address_from_llvm(symbol, code)
+    )
     flatten = flattener(GenericAlias(tuple, tuple(kernel.parameters)))
 
     def call(*arguments: Any) -> Any:
@@ -126,22 +135,35 @@ def _announce() -> None:
 def _folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("ATLASFUSE_CACHE") or os.path.join(home, "atlasfuse")
-    return Path(root, f"{__version__}-{_processor()[0]}")
+    return Path(root, f"{__version__}-{hashlib.sha256(_processor().encode()).hexdigest()[:8]}")
 
 
 @functools.cache
-def _processor() -> tuple[str, str]:
+def _processor() -> str:
+    """Tells processors apart. Linux on x86 does that sooner than LLVM can be loaded."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        pairs = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        first = {name.strip(): value.strip() for name, _, value in pairs}
+        if all(fact in first for fact in _PROCESSOR_FACTS):
+            return " ".join(first[fact] for fact in _PROCESSOR_FACTS)
+    return " ".join(_name_and_features())
+
+
+def _name_and_features() -> tuple[str, str]:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    # numba's settings for another processor hold here too.
+    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    features = "" if name.lower() == "generic" else llvm.get_host_cpu_features().flatten()
+    return name, os.environ.get("NUMBA_CPU_FEATURES", features)
 
 
 def _target_machine() -> Any:
     import llvmlite.binding as llvm
 
-    cpu, features = _processor()
+    cpu, features = _name_and_features()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "default"  # as numba's own engine has it
     return target.create_target_machine(
