@@ -1,240 +1,353 @@
 """For each voxel of a tile and each atlas, the patch in the search window that correlates best.
 
-For one offset, the covariance at every voxel is a box sum of one product image. That sum is separable,
-so a match costs a dozen operations whatever the patch's size, and a row of voxels is one vector.
+For one offset, the covariance at every voxel is a box sum of one product image. In integers it is exact:
+
+- along z, neighbouring planes lie in one lane, so that one instruction multiplies and adds both;
+- along y, it is the difference of two running totals, whatever they started from and however they wrap;
+- along x, a row is a vector of its even voxels and one of its odd, which share most of their sums.
+
+A match is ranked by one int32: its shortfall from a perfect correlation, with the rank of its offset by
+nearness in place of the last bits. The smallest is the best match and, of equals, the nearest.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from atlasfuse.core.radius import MAX_RADIUS
 from atlasfuse.core.volume import Array
-from atlasfuse.fusion.joint.tiles import ROW, TILE_DEPTH, TILE_HEIGHT, Tile, Window, Windows, flat
-from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.fusion.joint.moments import INVERSE_NORM, MEAN, describe, narrow
+from atlasfuse.fusion.joint.tiles import (
+    CENTRES,
+    ROW,
+    TILE_DEPTH,
+    TILE_HEIGHT,
+    Sizes,
+    Tile,
+    Window,
+    flat,
+    has_label,
+    own_corner,
+    reach,
+)
+from atlasfuse.runtime.jit import specialised_kernel, step
 from atlasfuse.runtime.jit.simd import (
     LANES,
     Vector,
     aligned,
+    alternate,
+    bits,
+    convert,
+    fetch,
+    held,
     if_greater,
-    inverse_root,
     load,
     move,
     multiply_add,
+    pair_products,
     rotate,
     splat,
+    splat_like,
     store,
+    weave,
 )
-from atlasfuse.runtime.jit.types import f32_2d, f32_3d, f32_4d, f32_5d, i32_2d
+from atlasfuse.runtime.jit.types import (
+    bool_1d,
+    f32_1d,
+    f32_2d,
+    f32_3d,
+    f32_4d,
+    i16_2d,
+    i32_1d,
+    i32_2d,
+    i32_3d,
+    u8_2d,
+)
 
-# What is known at each place in a window: its intensity, and two facts about the patch with that corner.
-VALUE, SUM, INVERSE_NORM = range(3)
-_PLANE = TILE_HEIGHT * ROW
-_OFFSET, _PARTIAL = _PLANE, 2 * _PLANE  # where these follow a plane's best scores
-_ROUNDING = 1e-6  # of a sum of squares in float32; a variance below this share of it is noise
-_NEARNESS = 3e-6  # share of a score lost per squared voxel of offset, so that the nearest wins a tie
+_PAIRS = 2 * ROW  # a row of two planes
+_MOST_PAIRS = (MAX_RADIUS + 1) * _PAIRS  # in the depth of a patch
+_MOST_SUMS = (2 * MAX_RADIUS + 1) * ROW  # over the offsets along y
+_SKIP, _SUM, _SCORE = range(3)  # what is done at a row: the last of a patch is where it is scored
+_PERFECT = 1.03  # above any correlation, so that shortfalls are positive and their rounding makes ties
+_WORST = 2**31 - 1
+
+
+class Matches(NamedTuple):
+    """For each atlas and then the target, by centre. Where there is nothing to match, a patch stays put."""
+
+    corners: i32_2d  # (N + 1, CENTRES)
+    moments: f32_4d  # (N + 1, C, 2, CENTRES)
+
+
+class _Rows(NamedTuple):
+    """An image at one offset along x, so that all offsets along z and y load whole cache lines."""
+
+    pairs: i16_2d  # (C, rows of 2 parities, LANES voxels, 2 planes)
+    moments: f32_2d  # (C, rows of 2 moments, 2 parities, LANES voxels)
 
 
 class _Scratch(NamedTuple):
-    described: f32_5d  # (C, 3, window)
-    passes: f32_2d  # (3, flat window) partial box sums
-    target: f32_5d  # (C, 3, depth, height, ROW) aligned with the tile
-    atlas: f32_5d  # the same, for the present offset along x
-    columns: f32_3d  # (patch depth, TILE_HEIGHT, ROW) products summed along y, for the last few planes
-    scores: f32_4d  # (TILE_DEPTH, 3, TILE_HEIGHT, ROW) the best, its offset, and the sum over channels
-    rows: i32_2d  # (depth, 4) the rows that a plane scores, and the rows whose products it supplies
+    ranks: i32_3d  # of each offset, by x, z and y
+    offsets: i32_1d  # of each rank, flat
+    tasks: u8_2d  # (TILE_DEPTH, height)
+    sums: i32_2d
+    moments: f32_3d  # (C, 2, flat)
+    textured: bool_1d  # (CENTRES,) is the target's patch not flat?
+    target: _Rows
+    atlas: _Rows
+    totals: i32_2d  # (C, rows of a patch, offsets along y, ROW) the running totals at the last few rows
+    shortfalls: f32_1d  # (offsets along y, ROW) over the channels so far
+    best: i32_1d  # (TILE_DEPTH, TILE_HEIGHT, 2 parities, LANES)
 
 
 class Matcher:
-    def __init__(self, windows: Windows) -> None:
-        self.window = window = windows.window
-        channels, (depth, height, width) = window.images.shape[1], windows.shape
+    def __init__(self, sizes: Sizes, window: Window) -> None:
+        self.sizes, self.window = sizes, window
+        images, channels, size = window.images.shape
+        self.matches = Matches(aligned((images, CENTRES), np.int32), aligned((images, channels, 2, CENTRES)))
+        sides = 2 * np.array(sizes.search) + 1
+        offsets = np.indices(sides).reshape(3, -1)
+        nearest = np.argsort(np.square(offsets.T - sizes.search).sum(1), kind="stable")
+        rows = _row(sizes, size // sizes.plane, 0)
         self.scratch = _Scratch(
-            aligned((channels, 3, depth, height, width)),
-            aligned((3, depth * height * width)),
-            aligned((channels, 3, depth, height, ROW)),
-            aligned((channels, 3, depth, height, ROW)),
-            aligned((2 * window.patch[0] + 1, TILE_HEIGHT, ROW)),
-            aligned((TILE_DEPTH, 3, TILE_HEIGHT, ROW)),
-            np.zeros((depth, 4), np.int32),
+            np.argsort(nearest).reshape(sides).transpose(2, 0, 1).astype(np.int32, order="C"),
+            flat(sizes, *offsets[:, nearest]).astype(np.int32),  # type: ignore[attr-defined]
+            np.zeros((TILE_DEPTH, TILE_HEIGHT + 2 * sizes.patch[1]), np.uint8),
+            aligned((4, sizes.plane + 2 * ROW), np.int32),
+            aligned((channels, 2, size)),
+            np.zeros(CENTRES, bool),
+            _Rows(aligned((channels, rows * _PAIRS), np.int16), aligned((channels, rows * 2 * ROW))),
+            _Rows(aligned((channels, rows * _PAIRS), np.int16), aligned((channels, rows * 2 * ROW))),
+            aligned((channels, (2 * sizes.patch[1] + 1) * sides[1] * ROW), np.int32),
+            aligned((sides[1] * ROW,)),
+            aligned((TILE_DEPTH * TILE_HEIGHT * ROW,), np.int32),
         )
 
-    def __call__(self, tile: Tile) -> Array:
-        """(n, N) the corners of the best matches."""
-        corners = np.empty((len(tile.centres), len(self.window.slots)), np.int32)
-        _match(self.window, tile, self.scratch, corners)
-        return corners
+    def __call__(self, tile: Tile) -> Matches:
+        """Narrows the window's images too. The result lasts until the next call."""
+        _match(self.sizes, self.window, tile, self.scratch, self.matches)
+        return self.matches
 
 
-@kernel
-def _match(window: Window, tile: Tile, scratch: _Scratch, corners: i32_2d) -> None:
-    (sz, sy, sx), atlases = window.search, corners.shape[1]
-    _plan_rows(window, tile, scratch.rows)
-    for image in range(atlases, -1, -1):  # the target first
-        _describe(window, tile, image, scratch)
-        for z in range(tile.shape[0]):
-            scratch.scores[z, 0][:] = -np.inf
-        for x in range(sx, sx + 1) if image == atlases else range(2 * sx + 1):
-            _align(window, tile, scratch.described, x, scratch.target if image == atlases else scratch.atlas)
-            if image < atlases:
-                for z in range(2 * sz + 1):
-                    for y in range(2 * sy + 1):
-                        for channel in range(window.images.shape[1]):
-                            _try_offset(window, tile, scratch, channel, (z, y, x))
-        if image < atlases:
-            for v in range(corners.shape[0]):
-                z, y, x = tile.centres[v, 0], tile.centres[v, 1], tile.centres[v, 2]
-                corners[v, image] = flat(window, z, y, x) + int(scratch.scores[z, 1, y, x])
+@specialised_kernel
+def _match(sizes: Sizes, window: Window, tile: Tile, scratch: _Scratch, matches: Matches) -> None:
+    (sz, _, sx), target = sizes.search, window.labels.shape[0]
+    _plan(sizes, tile, scratch.tasks)
+    for image in range(target, -1, -1):
+        for c in range(sizes.channels):
+            narrow(sizes, tile, window.images[image, c], window.scales[image, c])
+            describe(sizes, tile, window.images[image, c], scratch.sums, scratch.moments[c])
+        scratch.best[: tile.shape[0] * TILE_HEIGHT * ROW] = _WORST
+        for x in range(sx, sx + 1) if image == target else range(2 * sx + 1):
+            rows = scratch.target if image == target else scratch.atlas
+            _align(sizes, tile, window.images[image], scratch.moments, x, rows)
+            for z in range(0 if image == target else tile.shape[0]):
+                for oz in range(2 * sz + 1):
+                    _sweep(sizes, scratch, z, oz, scratch.ranks[x, oz])
+        _record(sizes, window, tile, scratch, image, matches)
 
 
 @step
-def _plan_rows(window: Window, tile: Tile, rows: Array) -> None:
-    """Find the span of rows with centres in each plane, so that the empty parts of a tile are skipped."""
-    for z in range(rows.shape[0]):
-        rows[z, 0] = rows[z, 2] = TILE_HEIGHT
-        rows[z, 1] = rows[z, 3] = 0
+def _row(sizes: Sizes, z: int, y: int) -> int:
+    return z * (TILE_HEIGHT + 2 * (sizes.patch[1] + sizes.search[1])) + y
+
+
+@step
+def _plan(sizes: Sizes, tile: Tile, tasks: Array) -> None:
+    tasks[:] = _SKIP
     for v in range(tile.centres.shape[0]):
         z, y = tile.centres[v, 0], tile.centres[v, 1]
-        rows[z, 0], rows[z, 1] = min(rows[z, 0], y), max(rows[z, 1], y + 1)
-    for z in range(tile.shape[0]):
-        for plane in range(z, z + 2 * window.patch[0] + 1):
-            rows[plane, 2], rows[plane, 3] = min(rows[plane, 2], rows[z, 0]), max(rows[plane, 3], rows[z, 1])
+        if tasks[z, y + 2 * sizes.patch[1]] != _SCORE:
+            for above in range(y, y + 2 * sizes.patch[1]):
+                tasks[z, above] = max(tasks[z, above], _SUM)
+            tasks[z, y + 2 * sizes.patch[1]] = _SCORE
 
 
 @step
-def _describe(window: Window, tile: Tile, image: int, scratch: _Scratch) -> None:
-    (rz, ry, rx), plane = window.patch, flat(window, 1, 0, 0)
-    corners = (tile.shape[0] + 2 * window.search[0]) * plane
-    size = (2 * rz + 1) * (2 * ry + 1) * (2 * rx + 1)
-    squares = scratch.passes[2]
-    for c in range(window.images.shape[1]):
-        facts, intensities = scratch.described[c], window.images[image, c]
-        # Near zero, float32 sums of products lose the least.
-        level = splat(_typical(window, tile, intensities), LANES)
-        for i in range(0, corners + 2 * rz * plane, LANES):
-            value = load(intensities, (0, 0, i), LANES) - level
-            store(facts, (VALUE, 0, 0, i), value)
-            store(squares, (i,), value * value)
-        _box_sums(window, facts[VALUE, 0, 0], corners, scratch.passes, facts[SUM, 0, 0])
-        _box_sums(window, squares, corners, scratch.passes, squares)
-        for i in range(0, corners, LANES):
-            total = load(facts, (SUM, 0, 0, i), LANES) * splat(size**-0.5, LANES)
-            spread = load(squares, (i,), LANES) * splat(1 + _ROUNDING, LANES) - total * total
-            store(facts, (SUM, 0, 0, i), total)
-            store(
-                facts,
-                (INVERSE_NORM, 0, 0, i),
-                inverse_root(if_greater(spread, splat(0.5, LANES), spread, splat(np.inf, LANES))),
-            )
+def _align(sizes: Sizes, tile: Tile, image: Array, moments: Array, x: int, rows: _Rows) -> None:
+    depth, height = reach(sizes, tile, 0)[1], reach(sizes, tile, 1)[1]
+    for c in range(sizes.channels):
+        for z in range(depth):
+            for y in range(height):
+                at, to = flat(sizes, z, y, x), _row(sizes, z, y) * _PAIRS
+                below, above = fetch(image, (c, at), ROW), fetch(image, (c, at + sizes.plane), ROW)
+                store(rows.pairs, (c, to), weave(below, above, 0))
+                store(rows.pairs, (c, to + ROW), weave(below, above, 1))
+        for z in range(depth - 2 * sizes.patch[0]):
+            for y in range(height - 2 * sizes.patch[1]):
+                for moment in range(2):
+                    row, to = (
+                        load(moments, (c, moment, flat(sizes, z, y, x)), ROW),
+                        2 * _row(sizes, z, y) + moment,
+                    )
+                    store(rows.moments, (c, to * ROW), alternate(row, 0))
+                    store(rows.moments, (c, to * ROW + LANES), alternate(row, 1))
 
 
 @step
-def _typical(window: Window, tile: Tile, intensities: Array) -> int:
-    """The mean intensity of a sample of the centres."""
-    (rz, ry, rx), (sz, sy, sx) = window.patch, window.search
-    total = count = 0
-    for v in range(0, tile.centres.shape[0], 8):
-        at = tile.centres[v]
-        total += intensities[at[0] + rz + sz, at[1] + ry + sy, at[2] + rx + sx]
-        count += 1
-    return total // count
-
-
-@step
-def _box_sums(window: Window, values: Array, count: int, passes: Array, out: Array) -> None:
-    """Sums over the patches with the first `count` corners, of the flat window that starts at `values`."""
-    source, strides = values, (flat(window, 1, 0, 0), flat(window, 0, 1, 0), 1)
-    for axis in range(3):
-        sums = out if axis == 2 else passes[axis]
-        for i in range(0, count, LANES):
-            total = load(source, (i,), LANES)
-            for k in range(1, 2 * window.patch[axis] + 1):
-                total += load(source, (i + k * strides[axis],), LANES)
-            store(sums, (i,), total)
-        source = sums
-
-
-@step
-def _align(window: Window, tile: Tile, described: Array, x: int, out: Array) -> None:
-    """Shift along x once, so that all offsets along z and y then load whole cache lines."""
-    for c in range(out.shape[0]):
-        for fact in range(3):
-            extra = 2 if fact == VALUE else 0
-            for z in range(tile.shape[0] + 2 * window.search[0] + extra * window.patch[0]):
-                for y in range(tile.shape[1] + 2 * window.search[1] + extra * window.patch[1]):
-                    move(described, (c, fact, z, y, x), out, (c, fact, z, y, 0), ROW)
-
-
-@step
-def _try_offset(
-    window: Window, tile: Tile, scratch: _Scratch, channel: int, offset: tuple[int, int, int]
-) -> None:
-    (rz, ry, rx), (sz, sy, sx), (oz, oy, ox) = window.patch, window.search, offset
-    target, atlas, columns = scratch.target[channel], scratch.atlas[channel], scratch.columns
-    nearness = splat(1 - _NEARNESS * ((oz - sz) ** 2 + (oy - sy) ** 2 + (ox - sx) ** 2), ROW)
-    this_offset, channels, newest = splat(flat(window, oz, oy, ox), ROW), scratch.target.shape[0], 0
-    for plane in range(tile.shape[0] + 2 * rz):
-        rows = scratch.rows[plane]
-        _sum_along_y(
-            target[VALUE, plane + sz, sy],
-            atlas[VALUE, plane + oz, oy],
-            ry,
-            rows[2],
-            rows[3],
-            columns[newest, 0],
-        )
-        newest = 0 if newest == 2 * rz else newest + 1
-        z = plane - 2 * rz
-        if z < 0:
+def _sweep(sizes: Sizes, scratch: _Scratch, z: int, oz: int, ranks: Array) -> None:
+    """Try all offsets along y on one plane of the tile."""
+    oldest, column = 0, held(scratch.target.pairs, _MOST_PAIRS)
+    for y in range(scratch.tasks.shape[1]):
+        task = scratch.tasks[z, y]
+        if task == _SKIP:
             continue
-        target_sum, target_norm = target[SUM, z + sz, sy], target[INVERSE_NORM, z + sz, sy]
-        atlas_sum, atlas_norm = atlas[SUM, z + oz, oy], atlas[INVERSE_NORM, z + oz, oy]
-        scores = scratch.scores[z, 0, 0]
-        for i in range(scratch.rows[z, 0] * ROW, scratch.rows[z, 1] * ROW, ROW):
-            products = _sum_along_x(_sum_along_z(columns[0, 0], i, rz), rx)
-            covariance = products - load(target_sum, (i,), ROW) * load(atlas_sum, (i,), ROW)
-            # With one channel the target's norm is the same for every offset, and can be left out.
-            score = covariance * (load(atlas_norm, (i,), ROW) * nearness)
-            if channels > 1:
-                score *= load(target_norm, (i,), ROW)
-                if channel > 0:
-                    score += load(scores, (i + _PARTIAL,), ROW)
-                if channel < channels - 1:
-                    store(scores, (i + _PARTIAL,), score)
-                    continue
-            best = load(scores, (i,), ROW)
-            store(
-                scores,
-                (i + _OFFSET,),
-                if_greater(score, best, this_offset, load(scores, (i + _OFFSET,), ROW)),
-            )
-            store(scores, (i,), if_greater(score, best, score, best))
+        turn = oldest, 0 if oldest == 2 * sizes.patch[1] else oldest + 1
+        oldest = turn[1]
+        for c in range(sizes.channels):
+            own, other = _row(sizes, z + sizes.search[0], y + sizes.search[1]), _row(sizes, z + oz, y)
+            _hold_column(sizes, scratch.target.pairs[c], own, column)
+            if task == _SCORE:
+                place = (z * TILE_HEIGHT + y - 2 * sizes.patch[1]) * ROW
+                _score(sizes, scratch, c, column, own, other, turn, ranks, place)
+                continue
+            for oy in range(2 * sizes.search[1] + 1):
+                for parity in range(2):
+                    _advance(sizes, scratch, c, column, other, turn, oy, parity)
 
 
 @step
-def _sum_along_y(target: Array, atlas: Array, radius: int, first: int, stop: int, out: Array) -> None:
-    """A running sum of the products of the rows that follow these two."""
-    total = splat(0, ROW)
-    for y in range(first, first + 2 * radius if first < stop else 0):
-        total = multiply_add(load(target, (y * ROW,), ROW), load(atlas, (y * ROW,), ROW), total)
-    for y in range(first, stop):
-        entering = (y + 2 * radius) * ROW
-        total = multiply_add(load(target, (entering,), ROW), load(atlas, (entering,), ROW), total)
-        store(out, (y * ROW,), total)
-        total -= load(target, (y * ROW,), ROW) * load(atlas, (y * ROW,), ROW)
+def _hold_column(sizes: Sizes, pairs: Array, row: int, column: Array) -> None:
+    """A row of each of a patch's planes. They are odd in number, so the last is paired with zeros."""
+    last = sizes.patch[0]
+    for k in range(last):
+        move(pairs, ((row + _row(sizes, 2 * k, 0)) * _PAIRS,), column, (k * _PAIRS,), ROW)
+        move(pairs, ((row + _row(sizes, 2 * k, 0)) * _PAIRS + ROW,), column, (k * _PAIRS + ROW,), ROW)
+    for half in range(0, _PAIRS, ROW):
+        both = fetch(pairs, ((row + _row(sizes, 2 * last, 0)) * _PAIRS + half,), ROW)
+        store(column, (last * _PAIRS + half,), weave(both, splat_like(both, 0), 0))
 
 
 @step
-def _sum_along_z(columns: Array, i: int, radius: int) -> Vector:
-    total = load(columns, (i,), ROW)
-    for plane in range(1, 2 * radius + 1):
-        total += load(columns, (i + plane * _PLANE,), ROW)
-    return total
+def _advance(
+    sizes: Sizes,
+    scratch: _Scratch,
+    c: int,
+    column: Array,
+    row: int,
+    turn: tuple[int, int],
+    oy: int,
+    parity: int,
+) -> Vector:
+    """Add a row's products to the running total, which replaces the oldest. Returns the sum since that."""
+    stride, at = (2 * sizes.search[1] + 1) * ROW, oy * ROW + parity * LANES
+    total = fetch(scratch.totals, (c, turn[0] * stride + at), LANES)
+    for k in range(sizes.patch[0] + 1):
+        atlas = fetch(scratch.atlas.pairs, (c, (row + _row(sizes, 2 * k, oy)) * _PAIRS + parity * ROW), ROW)
+        total += pair_products(fetch(column, (k * _PAIRS + parity * ROW,), ROW), atlas)
+    oldest = fetch(scratch.totals, (c, turn[1] * stride + at), LANES)
+    store(scratch.totals, (c, turn[1] * stride + at), total)
+    return total - oldest
 
 
 @step
-def _sum_along_x(row: Vector, radius: int) -> Vector:
-    total = row
-    for _ in range(2 * radius):
-        row = rotate(row)
-        total += row
-    return total
+def _sum_along_x(even: Vector, odd: Vector, radius: int) -> tuple[Vector, Vector]:
+    """The patches that start at an even voxel and at the next share all but one voxel each."""
+    shared, pairs, last = splat_like(even, 0), odd + rotate(even), odd
+    for _ in range(radius):
+        shared, pairs, last = shared + pairs, rotate(pairs), rotate(last)
+    return even + shared, shared + last
+
+
+@step
+def _score(
+    sizes: Sizes,
+    scratch: _Scratch,
+    c: int,
+    column: Array,
+    own: int,
+    other: int,
+    turn: tuple[int, int],
+    ranks: Array,
+    place: int,
+) -> None:
+    """In three passes over the offsets, since one long chain of steps for each would stall the processor."""
+    behind = 2 * sizes.patch[1]  # the patches' corners
+    even_target, odd_target = (
+        _target_terms(sizes, scratch, c, own - behind, 0),
+        _target_terms(sizes, scratch, c, own - behind, 1),
+    )
+    even_best, odd_best = fetch(scratch.best, (place,), LANES), fetch(scratch.best, (place + LANES,), LANES)
+    sums = held(scratch.best, _MOST_SUMS)
+    for oy in range(2 * sizes.search[1] + 1):
+        store(sums, (oy * ROW,), _advance(sizes, scratch, c, column, other, turn, oy, 0))
+        store(sums, (oy * ROW + LANES,), _advance(sizes, scratch, c, column, other, turn, oy, 1))
+    for oy in range(2 * sizes.search[1] + 1):
+        even, odd = _sum_along_x(
+            fetch(sums, (oy * ROW,), LANES), fetch(sums, (oy * ROW + LANES,), LANES), sizes.patch[2]
+        )
+        store(sums, (oy * ROW,), even)
+        store(sums, (oy * ROW + LANES,), odd)
+    for oy in range(2 * sizes.search[1] + 1):
+        even, odd = fetch(sums, (oy * ROW,), LANES), fetch(sums, (oy * ROW + LANES,), LANES)
+        even = _shortfall(sizes, scratch, c, even, even_target, other - behind, oy, 0)
+        odd = _shortfall(sizes, scratch, c, odd, odd_target, other - behind, oy, 1)
+        if c == sizes.channels - 1:
+            rank = ranks[np.uint64(oy)]
+            even_best, odd_best = _better(sizes, even, rank, even_best), _better(sizes, odd, rank, odd_best)
+    store(scratch.best, (place,), even_best)
+    store(scratch.best, (place + LANES,), odd_best)
+
+
+@step
+def _target_terms(sizes: Sizes, scratch: _Scratch, c: int, row: int, parity: int) -> tuple[Vector, Vector]:
+    """Minus the patches' sums; and their inverse norms or, with one channel, a perfect score."""
+    at, moments = 2 * row * ROW + parity * LANES, scratch.target.moments
+    total = load(moments, (c, at + MEAN * ROW), LANES) * splat(-sizes.voxels, LANES)
+    inverse_norm = load(moments, (c, at + INVERSE_NORM * ROW), LANES)
+    return total, splat(_PERFECT, LANES) / inverse_norm if sizes.channels == 1 else inverse_norm
+
+
+@step
+def _shortfall(
+    sizes: Sizes,
+    scratch: _Scratch,
+    c: int,
+    products: Vector,
+    target: tuple[Vector, Vector],
+    row: int,
+    oy: int,
+    parity: int,
+) -> Vector:
+    """Summed over the channels up to this one."""
+    at, moments = 2 * (row + oy) * ROW + parity * LANES, scratch.atlas.moments
+    mean, inverse_norm = (
+        load(moments, (c, at + MEAN * ROW), LANES),
+        load(moments, (c, at + INVERSE_NORM * ROW), LANES),
+    )
+    covariance = multiply_add(target[0], mean, convert(products, np.float32))
+    if sizes.channels == 1:  # all offsets may as well be scaled by the target's norm, which spares a product
+        return multiply_add(-covariance, inverse_norm, target[1])
+    so_far = (oy * ROW + parity * LANES,)
+    before = load(scratch.shortfalls, so_far, LANES) if c else splat(_PERFECT * sizes.channels, LANES)
+    shortfall = multiply_add(-covariance, inverse_norm * target[1], before)
+    store(scratch.shortfalls, so_far, shortfall)
+    return shortfall
+
+
+@step
+def _better(sizes: Sizes, shortfall: Vector, rank: int, best: Vector) -> Vector:
+    key = bits(shortfall) & splat_like(best, -sizes.ranks) | splat_like(best, rank)
+    return if_greater(best, key, key, best)
+
+
+@step
+def _record(
+    sizes: Sizes, window: Window, tile: Tile, scratch: _Scratch, image: int, matches: Matches
+) -> None:
+    """The target comes first: where it is flat, it has no best match."""
+    corners, is_target = matches.corners[image], image == window.labels.shape[0]
+    for v in range(tile.centres.shape[0]):
+        corner = own_corner(sizes, tile, v)
+        if not is_target and scratch.textured[v]:
+            z, y, x = tile.centres[v, 0], tile.centres[v, 1], tile.centres[v, 2]
+            key = scratch.best[np.uint64((z * TILE_HEIGHT + y) * ROW + (x & 1) * LANES + (x >> 1))]
+            found = flat(sizes, z, y, x) + scratch.offsets[np.uint64(key & (sizes.ranks - 1))]
+            corner = found if has_label(sizes, window, image, found) else corner
+        corners[v], textured = corner, False
+        for c in range(sizes.channels):
+            for moment in range(2):
+                matches.moments[image, c, moment, v] = scratch.moments[c, moment, np.uint64(corner)]
+            textured |= scratch.moments[c, INVERSE_NORM, np.uint64(corner)] > 0
+        if is_target:
+            scratch.textured[v] = textured
