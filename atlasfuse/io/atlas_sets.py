@@ -62,7 +62,7 @@ def _listed(path: Path, table: Mapping[int, Structure]) -> list[Entry]:
         return exported_entries(path, as_atlases=True) or folder_entries(path)
     if extension(path):
         raise AtlasfuseError(
-            f"{path} is one volume, not an atlas set. Give a folder, a CSV, or --atlas IMAGE LABELS."
+            f"{path} is one file, not an atlas set. Give a folder, a CSV, or --atlas IMAGE LABELS."
         )
     return ashs_entries(path, table) or csv_entries(path)
 

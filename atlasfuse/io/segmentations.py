@@ -118,7 +118,9 @@ def _common_grid(headers: list[Header]) -> Grid:
 
 def is_mask_folder(path: Path) -> bool:
     """Is an output of this name a folder of masks? x.png is a mistake, and x.2024 a folder."""
-    return not extension(path) and (path.is_dir() or not re.fullmatch(r"\.[A-Za-z]\w{0,4}", path.suffix))
+    return not extension(path) and (
+        path.is_dir() or not re.fullmatch(r"(?i)\.([a-z]\w{0,4}|rtstruct)", path.suffix)
+    )
 
 
 def holds_overlap(path: Path) -> bool:

@@ -52,7 +52,7 @@ def check_single(header: Header) -> None:
     """Refuse a file of several volumes."""
     if header.count > 1:
         raise AtlasfuseError(
-            f"{header.path} holds {header.count} volumes (a time series, or several values per voxel), "
+            f"{header.path} holds {header.count} volumes (a time series, channels or overlapping segments), "
             "where one was expected. Save the one that you mean, or each channel, as a 3D file."
         )
 

@@ -15,7 +15,7 @@ from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.label_tables import read_aliases, read_label_table
 from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path
 from atlasfuse.io.ownership import holds_labels, owned, state_of
-from atlasfuse.io.paths import is_dicom
+from atlasfuse.io.paths import extension, holds_dicom, is_dicom
 from atlasfuse.io.segmentations import (
     check_overlap,
     check_segmentation_output,
@@ -47,6 +47,12 @@ def convert_file(
 
     The structures are the patient's own, so target volumes and the couch are kept unless they are skipped.
     """
+    if (
+        not reference
+        and extension(output) == ".dcm"
+        and (holds_dicom(source) if source.is_dir() else is_dicom(source))
+    ):
+        reference = source if source.is_dir() else source.parent  # where its series would be sought
     if is_mask_folder(output) and not add_to:
         check_kind(output, "masks")
     else:

@@ -78,6 +78,15 @@ def test_contours_are_not_put_on_an_image_whose_sides_are_in_doubt(tmp_path):
     assert "Eye_L has a side" in said
 
 
+def test_contours_in_an_export_need_no_reference(tmp_path, export):
+    store(beside := tmp_path / "p1/study/rs.dcm", pydicom.dcmread(tmp_path / "p1/rt/RS1"))
+    for source, output in ((tmp_path / "p2", "a.seg.dcm"), (beside, "b.seg.dcm")):
+        cli("convert", source, "-o", tmp_path / output)
+        found = open_segmentation(tmp_path / output, reference=GRID).read()
+        assert np.array_equal(masks_of(found)["Cord"], box((2, 6), (2, 6), (1, 3)))
+    assert ".dcm" in cli("convert", beside, "-o", tmp_path / "c.rtstruct", status=1)
+
+
 def test_labels_do_not_replace_a_scan_unasked(tmp_path):
     scan = save(tmp_path / "scan.nii", ramp() - 50)
     before = scan.read_bytes()

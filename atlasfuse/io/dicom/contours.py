@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -27,23 +28,23 @@ def fill(polygons: Sequence[Array], shape: tuple[int, ...], *, xor: bool = False
     cross, or are given twice, add up. With `xor`, a pixel must lie in an odd number of them.
     """
     polygons = [_unrounded(each) for each in polygons]
-    if xor or not _any_boxed_in(polygons):
-        # Without holes to find, only polygons whose boxes meet need to be filled one by one.
-        together = xor or not _any_boxes_meet(polygons)
-        groups = [polygons] if together else [[each] for each in polygons]
-        return np.logical_or.reduce([_cover(group, shape) != 0 for group in groups])
-    shapes = sorted(
-        (_Shape(each, _cover([each], shape), _area(each)) for each in polygons), key=lambda s: -s.area
-    )
+    if xor or len(polygons) == 1:
+        return _cover(polygons, shape) != 0
+    polygons.sort(key=_area, reverse=True)
+    low, high = np.array([[each.min(0), each.max(0)] for each in polygons]).swapaxes(0, 1)
+    if ((low[:, None] <= high) & (high[:, None] >= low)).all(2).sum() == len(polygons):  # no boxes meet
+        return _cover(polygons, shape) != 0
+    boxed = ((low[:, None] >= low) & (high[:, None] <= high)).all(2)
+    shapes = [_Shape(each, _cover([each], shape), _area(each)) for each in polygons]
     depths: list[int] = []
     regions = [each.cover != 0 for each in shapes]
     for index, inner in enumerate(shapes):
-        around = [other for other in range(index) if _holds(shapes[other], inner)]
+        around = [other for other in np.flatnonzero(boxed[index, :index]) if _holds(shapes[other], inner)]
         depths.append(max((depths[other] + 1 for other in around), default=0))
         for other in around:
             if depths[other] == depths[index] - 1:
                 regions[other] &= inner.cover != _WITHIN
-    return np.logical_or.reduce([own for own, depth in zip(regions, depths, strict=True) if depth % 2 == 0])
+    return reduce(np.logical_or, (own for own, depth in zip(regions, depths, strict=True) if depth % 2 == 0))
 
 
 def _unrounded(polygon: Array) -> Array:
@@ -88,24 +89,6 @@ def _ranges(first: Array, stop: Array) -> tuple[Array, Array]:
     return owners, np.arange(owners.size) - (np.cumsum(counts) - counts - first)[owners]
 
 
-def _boxes(polygons: Sequence[Array]) -> tuple[Array, Array]:
-    return np.array([each.min(0) for each in polygons]), np.array([each.max(0) for each in polygons])
-
-
-def _any_boxed_in(polygons: Sequence[Array]) -> bool:
-    if len(polygons) == 1:
-        return False
-    low, high = _boxes(polygons)
-    return ((low[:, None] >= low) & (high[:, None] <= high)).all(2).sum() > len(polygons)
-
-
-def _any_boxes_meet(polygons: Sequence[Array]) -> bool:
-    if len(polygons) == 1:
-        return False
-    low, high = _boxes(polygons)
-    return ((low[:, None] <= high) & (high[:, None] >= low)).all(2).sum() > len(polygons)
-
-
 def _area(polygon: Array) -> float:
     (x, y), (next_x, next_y) = polygon.T, np.roll(polygon, -1, axis=0).T
     return abs(float(x @ next_y - y @ next_x)) / 2
@@ -113,10 +96,7 @@ def _area(polygon: Array) -> float:
 
 def _holds(outer: _Shape, inner: _Shape) -> bool:
     """Does one polygon lie wholly in another, and is it no copy of it?"""
-    (low, own_low), (high, own_high) = _boxes([outer.points, inner.points])
-    if (own_low < low).any() or (own_high > high).any() or inner.area > 0.999 * outer.area:
-        return False
-    if (outer.cover[inner.cover != 0] == 0).any():
+    if inner.area > 0.999 * outer.area or (outer.cover.T[inner.cover.T != 0] == 0).any():
         return False
     # Polygons can cross between pixel centres. That takes a point with a pixel beside it that is outside.
     corners = np.floor(inner.points).astype(np.intp)[:, None] + [(0, 0), (0, 1), (1, 0), (1, 1)]

@@ -25,8 +25,8 @@ _MAX_INFLATED = 1 << 31
 _UNDEFINED = 0xFFFFFFFF
 _ITEM, _ITEM_END, _SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
 _LONG = frozenset(b"OB OD OF OL OV OW SQ SV UC UN UR UT UV".split())  # with four bytes of length
-_UNPACK = {
-    order: [struct.Struct(order + layout).unpack_from for layout in ("HHI", "H", "I")] for order in "<>"
+_UNPACK = {  # an element's start in implicit and in explicit form, and a long length
+    order: [struct.Struct(order + layout).unpack_from for layout in ("HH0sI", "HH2sH", "I")] for order in "<>"
 }
 
 
@@ -40,9 +40,7 @@ class Item:
     ) -> None:
         self.data, self.explicit, self.order, self.charset = data, explicit, order, charset
         self.places: dict[int, tuple[int, int]] = {}
-        self.sequences: dict[
-            int, list[Item]
-        ] = {}  # those without a length, which had to be read to be passed
+        self.sequences: dict[int, list[Item]] = {}  # those without a length are read in passing
 
     def __contains__(self, keyword: str) -> bool:
         return TAGS[keyword] in self.places
@@ -95,11 +93,11 @@ class Item:
 
     def walk(self, at: int, stop: int, *, only_meta: bool = False) -> int:
         """Note where each element lies, up to `stop` or the item's end. Returns the place after it."""
-        data, places, explicit = self.data, self.places, self.explicit
-        head, short, long = _UNPACK[self.order]
+        data, places = self.data, self.places
+        head, long = _UNPACK[self.order][self.explicit], _UNPACK[self.order][2]
         while at < stop:
-            group, element, length = head(data, at)
-            tag, kind = group << 16 | element, b""
+            group, element, kind, length = head(data, at)
+            tag = group << 16 | element
             if only_meta and group != 2:
                 break
             if tag == _ITEM_END:
@@ -107,9 +105,8 @@ class Item:
             if not tag and TAGS["PixelData"] in places:  # zeros that pad the file
                 return stop
             at += 8
-            if explicit:
-                kind = data[at - 4 : at - 2]
-                (length,), at = (long(data, at), at + 4) if kind in _LONG else (short(data, at - 2), at)
+            if kind in _LONG:
+                (length,), at = long(data, at), at + 4
             if length != _UNDEFINED:
                 end = at + length
             elif group == 0x7FE0:
@@ -127,7 +124,7 @@ class Item:
         """A program that does not know a sequence passes it on as it came, in implicit form."""
         items: list[Item] = []
         while stop is None or at < stop:
-            group, element, length = _UNPACK[self.order][0](self.data, at)
+            group, element, _, length = _UNPACK[self.order][0](self.data, at)
             if group << 16 | element == _SEQUENCE_END:
                 return items, at + 8
             if group << 16 | element != _ITEM:
@@ -138,7 +135,7 @@ class Item:
 
     def _after_fragments(self, at: int) -> int:
         while True:
-            group, element, length = _UNPACK[self.order][0](self.data, at)
+            group, element, _, length = _UNPACK[self.order][0](self.data, at)
             if group << 16 | element == _SEQUENCE_END:
                 return at + 8
             at += 8 + length

@@ -1,4 +1,4 @@
-"""MetaImage and GIPL, through SimpleITK.
+"""MetaImage and GIPL.
 
 ITK interprets the headers, but the voxels come through our streams: for a corrupt compressed MetaImage or
 a truncated GIPL file, ITK returns wrong ones without an error.
@@ -23,10 +23,12 @@ from atlasfuse.io.formats.header import (
     lps_geometry,
     make_grid,
     not_scalar,
+    voxel_chunks,
 )
-from atlasfuse.io.formats.streams import Payload, Stream, damaged
+from atlasfuse.io.formats.streams import Payload, Stream, compressed, damaged
 
 _GIPL_BYTES = 256
+_TYPES = {"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONG_LONG", "f4": "FLOAT", "f8": "DOUBLE"}
 
 
 def read_gipl(path: Path) -> Header:
@@ -100,20 +102,17 @@ def _interpret(path: Path, name: str, header: bytes, unit: float = 1) -> tuple[G
 
 
 def encode_metaimage(volume: Volume) -> Iterable[bytes]:
-    import SimpleITK as sitk
-
-    axes, origin = lps_geometry(volume.grid)
+    """ITK's own writer takes three times as long, and can miss a full disk."""
+    (axes, origin), dtype = lps_geometry(volume.grid), volume.array.dtype.newbyteorder("<")
     spacing = np.linalg.norm(axes, axis=1)
-    array = volume.array.astype(volume.array.dtype.newbyteorder("="), copy=False)
-    image = sitk.GetImageFromArray(array.reshape(array.shape[: len(axes)]).T)
-    image.SetSpacing(spacing.tolist())
-    image.SetOrigin(origin.tolist())
-    image.SetDirection((axes.T / spacing).ravel().tolist())
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "a.mha")
-        try:
-            sitk.WriteImage(image, str(file), useCompression=True, compressionLevel=1)
-            read_metaimage(file).stored()  # ITK can miss a full disk
-        except (RuntimeError, LookupError, AtlasfuseError):
-            raise OSError(f"the temporary folder {Path(folder).parent} is full") from None
-        yield file.read_bytes()
+    chunks = list(compressed(voxel_chunks(volume.array, dtype), "zlib"))
+    geometry = {"TransformMatrix": axes / spacing[:, None], "Offset": origin, "ElementSpacing": spacing}
+    lines = [
+        f"ObjectType = Image\nNDims = {len(axes)}\nBinaryData = True\nBinaryDataByteOrderMSB = False",
+        f"CompressedData = True\nCompressedDataSize = {sum(map(len, chunks))}",
+        *(f"{key} = {' '.join(map(repr, values.ravel().tolist()))}" for key, values in geometry.items()),
+        f"DimSize = {' '.join(map(str, volume.grid.shape[: len(axes)]))}",
+        f"ElementType = MET_{'U' * (dtype.kind == 'u')}{_TYPES[dtype.str[1:].replace('u', 'i')]}",
+        "ElementDataFile = LOCAL\n",
+    ]
+    return ["\n".join(lines).encode(), *chunks]

@@ -7,7 +7,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import AtlasfuseError
-from atlasfuse.io.formats.header import Header, make_grid
+from atlasfuse.io.formats.header import Header, make_grid, voxel_chunks
 from atlasfuse.io.formats.streams import Payload, Stream, damaged
 
 _HEADER_BYTES, _USED_BYTES = 284, 90
@@ -43,4 +43,7 @@ def encode(volume: Volume) -> Iterable[bytes]:
     dtype = "f4" if array.dtype.kind == "f" else next(fitting, "i4")
     if dtype == "i4" and not -(1 << 31) <= int(array.min()) <= int(array.max()) < 1 << 31:
         raise AtlasfuseError(f"MGH files cannot hold the value {array.max()}. Write .nii.gz or .nrrd.")
-    return [MGHImage(array.astype(dtype, copy=False), volume.grid.affine).to_bytes()]
+    block = MGHImage(np.broadcast_to(np.zeros((), dtype), array.shape), volume.grid.affine).header.binaryblock
+    yield block[:_USED_BYTES].ljust(_HEADER_BYTES, b"\0")
+    yield from voxel_chunks(array, np.dtype(f">{dtype}"))
+    yield block[_USED_BYTES:]
