@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from atlasfuse.core.layers import label_map, plan_disjoint, present_labels
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Array, Grid, Source, Volume, clip_box
 from atlasfuse.register.contrast import matched
@@ -39,9 +40,11 @@ def warped_atlas(atlas: Atlas, transform: Transform, grid: Grid) -> Atlas:
             replace(each, points=moved_points(each.points, transform, target, own))
             for each in segmentation.landmarks
         )
-        return replace(
-            segmentation, grid=grid, layers=tuple(map(layer, segmentation.layers)), landmarks=points
-        )
+        layers = segmentation.layers
+        if len(layers) > 1:  # structures that only touch would grow into each other if they were moved apart
+            groups = plan_disjoint(segmentation, present_labels(segmentation)) or [()]
+            layers = tuple(label_map(segmentation, group) for group in groups)
+        return replace(segmentation, grid=grid, layers=tuple(map(layer, layers)), landmarks=points)
 
     def coverage() -> Volume:
         if atlas.coverage:

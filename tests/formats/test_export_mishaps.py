@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 from dicom_samples import errors_in, pydicom, save_patient, squares, store, structure_set
-from format_samples import SHAPE, UPRIGHT, blocks, box, cli, masks_of, named, ramp, save, save_series
+from format_samples import SHAPE, UPRIGHT, blocks, box, cli, load, masks_of, named, ramp, save, save_series
 
 from atlasfuse.core.layers import masks_in
 from atlasfuse.core.nomenclature import standard_name
@@ -15,6 +15,7 @@ from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.io.atlas_sets import open_atlases
 from atlasfuse.io.dicom import pixels
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
+from atlasfuse.jobs.phantom import phantom, phantom_grid
 
 GRID = Grid(SHAPE, UPRIGHT)
 
@@ -107,6 +108,19 @@ def test_slicers_empty_segmentation_lies_on_any_grid(tmp_path):
     write_segmentation(tmp_path / "a.seg.nrrd", named({"A": np.zeros((1, 1, 1), bool)}, np.eye(4)))
     scan = save(tmp_path / "scan.nii", ramp())
     assert "Empty" in cli("convert", tmp_path / "a.seg.nrrd", "--reference", scan, "-o", tmp_path / "b.nii")
+
+
+def test_structures_that_touch_are_registered_alike_as_masks_and_as_a_map(tmp_path):
+    grid = phantom_grid((30, 32, 16))
+    save(tmp_path / "scan.nii", phantom(grid, 1, 3)[0].array, grid.affine)
+    save(tmp_path / "atlas.nii", phantom(grid, 2, 3)[0].array, grid.affine)
+    x, y, z = np.indices(grid.shape) - np.array([15, 16, 8]).reshape(3, 1, 1, 1)
+    labels = (x**2 + y**2 + 3 * z**2 < 100) * (1 + (x + y / 3 > 0)).astype(np.uint8)
+    cli("convert", save(tmp_path / "map.nii", labels, grid.affine), "-o", tmp_path / "masks")
+    for name in ("map.nii", "masks"):
+        inputs = "--target", tmp_path / "scan.nii", "--atlas", tmp_path / "atlas.nii", tmp_path / name
+        cli("segment", *inputs, "--method", "mv", "--force", "-o", tmp_path / f"{name[:3]}_out.nii")
+    assert np.array_equal(*(load(tmp_path / f"{name}_out.nii")[0] for name in ("map", "mas")))
 
 
 def test_a_letter_after_an_organ_is_no_slip():
