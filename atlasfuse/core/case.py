@@ -13,7 +13,7 @@ import numpy as np
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.region import Region, find_region
 from atlasfuse.core.unit import unit_of
-from atlasfuse.core.volume import Array, Grid
+from atlasfuse.core.volume import Array, Box, Grid
 from atlasfuse.runtime.workers import Workers
 
 T = TypeVar("T")
@@ -98,10 +98,18 @@ class Case:
         vars(atlases)["region"] = self.region
         return atlases
 
+    def cropped(self, box: Box) -> Case:
+        """The atlases alone, as views of a box."""
+        inside: Any = (..., *box)
+        images, mask = (None if whole is None else whole[inside] for whole in (self.images, self.mask))
+        part = replace(self, grid=self.grid.crop(box), codes=self.codes[inside], images=images, mask=mask)
+        return replace(part, target=None, excluded={}, blank=None)
+
     def with_atlases(self, keep: Sequence[int]) -> Case:
         """The same target with only some of the atlases."""
         keep = sorted(keep)
         if len(keep) == len(self.names):
             return self
-        images = None if self.images is None else self.images[keep]
-        return replace(self, names=tuple(self.names[i] for i in keep), codes=self.codes[keep], images=images)
+        images = None if self.images is None else np.ascontiguousarray(self.images[keep])
+        names, codes = tuple(self.names[i] for i in keep), np.ascontiguousarray(self.codes[keep])
+        return replace(self, names=names, codes=codes, images=images)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, normalised
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, normalised, rows_of
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, i64_1d, u16_1d, u16_2d
@@ -27,9 +27,7 @@ class Region:
 
     def rows(self) -> Array:
         """(Z, Y, X) int32: each voxel's place in `voxels`, or -1."""
-        rows = np.full(self.base.shape, -1, np.int32)
-        rows.ravel()[self.voxels] = np.arange(self.voxels.size, dtype=np.int32)
-        return rows
+        return rows_of(self.voxels, self.base.shape)
 
     def mask(self) -> Array:
         """(Z, Y, X) bool."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import f32_1d, i32_1d, i64_1d, u16_1d
+from atlasfuse.runtime.jit.types import bool_1d, f32_1d, i32_1d, i64_1d, u16_1d
 from atlasfuse.runtime.workers import Workers
 
 # Algorithms work on codes: a label's place in the sorted list of label values, so code 0 is background.
@@ -70,6 +70,10 @@ class LabelScores:
         _find_winners(self.starts, self.scores, winners)
         return winners
 
+    def row_map(self) -> Array:
+        """(Z, Y, X) int32: each voxel's place in `voxels`, or -1."""
+        return rows_of(self.voxels, self.base.shape)
+
     def code_map(self) -> Array:
         """(Z, Y, X) the winning codes."""
         labels = self.base.copy()
@@ -91,14 +95,15 @@ class LabelScores:
 
     def keeping(self, kept: Array) -> LabelScores:
         """Only the entries that are marked. A voxel that loses all of its own takes its code in `base`."""
-        counts = np.bincount(self.rows[kept], minlength=self.voxels.size)
-        starts = np.append(0, np.cumsum(counts[counts > 0]))
-        scores, costs = (
-            normalised(starts, self.scores[kept]),
-            None if self.costs is None else self.costs[kept],
+        voxels, starts = np.empty_like(self.voxels), np.zeros_like(self.starts)
+        codes, scores = np.empty_like(self.codes), np.empty_like(self.scores)
+        count = _keep(kept, self.voxels, self.starts, self.codes, self.scores, voxels, starts, codes, scores)
+        voxels, starts, used = voxels[:count], starts[: count + 1], starts[count]
+        _normalise(starts, scores, scores)
+        costs = None if self.costs is None else self.costs[kept]
+        return replace(
+            self, voxels=voxels, starts=starts, codes=codes[:used], scores=scores[:used], costs=costs
         )
-        voxels, codes = self.voxels[counts > 0], self.codes[kept]
-        return replace(self, voxels=voxels, starts=starts, codes=codes, scores=scores, costs=costs)
 
     def map(self, name: str) -> Array:
         """(Z, Y, X) a by-product. Unless a stage gave its own, "uncertainty" is 1 less the winning score."""
@@ -136,6 +141,18 @@ def merged(
     workers.spans(fill, count, count // workers.threads + 1)  # a voxel's sums keep the order of the parts
     used = _close_gaps(starts, ends, codes, scores)
     return starts, codes[:used].copy(), scores[:used].copy()
+
+
+def rows_of(voxels: Array, shape: tuple[int, ...]) -> Array:
+    """An int32 volume of each voxel's place in `voxels`, or -1."""
+    rows = np.full(shape, -1, np.int32)
+    rows.ravel()[voxels] = np.arange(voxels.size, dtype=np.int32)
+    return rows
+
+
+def ranges(firsts: Array, counts: Array) -> Array:
+    """`counts[i]` consecutive numbers from each of `firsts`, joined."""
+    return np.arange(counts.sum()) + np.repeat(firsts + counts - np.cumsum(counts), counts)
 
 
 def group_by(codes: Array) -> list[Array]:
@@ -197,6 +214,28 @@ def _close_gaps(starts: i64_1d, ends: i64_1d, codes: u16_1d, scores: f32_1d) -> 
             used += 1
     starts[ends.size] = used
     return used
+
+
+@kernel
+def _keep(
+    kept: bool_1d,
+    voxels: i64_1d,
+    starts: i64_1d,
+    codes: u16_1d,
+    scores: f32_1d,
+    new_voxels: i64_1d,
+    new_starts: i64_1d,
+    new_codes: u16_1d,
+    new_scores: f32_1d,
+) -> int:
+    count = used = 0
+    for v in range(voxels.size):
+        for e in range(starts[v], starts[v + 1]):
+            new_codes[used], new_scores[used] = codes[e], scores[e]
+            used += kept[e]
+        new_voxels[count], new_starts[count + 1] = voxels[v], used
+        count += used > new_starts[count]
+    return count
 
 
 @kernel

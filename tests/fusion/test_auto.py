@@ -10,7 +10,7 @@ import atlasfuse
 from atlasfuse import LabelScores
 from atlasfuse.learn.auto import network
 from atlasfuse.learn.auto.decision import favour_dice
-from atlasfuse.learn.auto.evidence import _STEPS, _WINDOWS, Evidence
+from atlasfuse.learn.auto.evidence import _STEPS, Evidence
 from atlasfuse.learn.auto.expectation import expected_overlap
 
 
@@ -25,7 +25,7 @@ def random_examples(random, voxels=300, features=7):
 
 
 def slow_network(parameters, examples):
-    second, (bias, output), rest = np.split(parameters.astype(float), [64, 66])
+    second, (bias, output), rest = np.split(parameters.astype(float), [network.WIDTH, network.WIDTH + 2])
     first, embedding = np.split(rest, [examples.features.shape[1]])
     hidden = np.maximum(
         np.maximum(examples.features @ first + embedding[examples.codes], 0) @ second + bias, 0
@@ -37,14 +37,14 @@ def slow_network(parameters, examples):
 def test_the_network_and_its_gradient_follow_the_equation():
     random = np.random.default_rng(0)
     examples = random_examples(random)
-    state = np.zeros((4, 66 + 7 + 3 + 3, 64), np.float32)
+    state = np.zeros((4, 34 + 7 + 3 + 3, 32), np.float32)
     state[0] = parameters = 0.15 * random.standard_normal(state.shape[1:], np.float32)
     assert np.allclose(network.predict(parameters, examples), slow_network(parameters, examples), atol=1e-5)
     truth, batch = examples.starts[:-1] + 1, np.arange(network.BATCH)
     network._train(examples, truth, batch[None], np.array([[0.0, 1.0]]), network._scratch(examples), state)
-    for row in 3, 64, 65, 68, 74:  # W2, its bias, the output, W1, an embedding
+    for row in 3, 32, 33, 36, 42:  # W2, its bias, the output, W1, an embedding
         nudge = np.zeros(parameters.shape)
-        nudge[row] = 1e-6 * random.standard_normal(64)
+        nudge[row] = 1e-6 * random.standard_normal(32)
         up, down = (
             -np.log(slow_network(parameters + s * nudge, examples)[truth[batch]]).sum() for s in (1, -1)
         )
@@ -69,12 +69,13 @@ def test_features_are_window_means_of_scores_and_intensities():
     case = atlasfuse.fuse(*blobs(40), method="lwv").prepared.cases[0]
     evidence = Evidence(case)
     rows = np.arange(0, evidence.start.voxels.size, 37)
-    examples = evidence.examples(rows)
+    examples = evidence.examples(rows)[0]
     voxels = np.repeat(evidence.start.voxels[rows], np.diff(examples.starts))
+    windows = np.exp(-np.sum(_STEPS**2, 1) / (2 * np.square([[0.8], [1.5], [3]])))
+    windows /= windows.sum(1, keepdims=True)
     for voxel, code, features in zip(voxels, examples.codes, examples.features, strict=True):
         probes = tuple(np.clip(np.unravel_index(voxel, case.shape) + _STEPS, 0, np.subtract(case.shape, 1)).T)
         scores, intensities = evidence.start.probability(code)[probes], case.target[0][probes] / 1000
-        windows = _WINDOWS[:, : len(_STEPS)]
         assert np.allclose(features[:3], windows @ scores, atol=1e-5)
         assert np.allclose(features[4:25:7], windows @ intensities, atol=1e-4)
         gaps = windows @ (scores * (intensities - intensities[0])) / (windows @ scores + 0.02)

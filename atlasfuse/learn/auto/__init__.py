@@ -1,33 +1,36 @@
-"""`auto`: learns from the atlases how fixed methods err, and decides for Dice."""
+"""`auto`: learns from the atlases how simple votes err, and decides for Dice."""
 
 from dataclasses import replace
 
-from atlasfuse.catalog import REFINEMENTS, Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.errors import log
 from atlasfuse.learn.auto.decision import favour_dice
 from atlasfuse.learn.auto.evidence import Evidence
+from atlasfuse.learn.auto.smoothing import follow_contours
 from atlasfuse.learn.auto.support import supported
-from atlasfuse.learn.auto.training import Corrector, Model
-from atlasfuse.refine.gp import gaussian_process
+from atlasfuse.learn.auto.training import Corrector, Model, fit
 
 # An atlas is a blurrier and worse-aligned target than the real one, so the network is not believed wholly.
-_TRUST = 0.75
+_TRUST = 0.85
 
 
 def apply(model: Model, case: Case) -> LabelScores:
     """Label the target with what `training.fit` learnt. See docs/auto.md."""
+    evidence = Evidence(case)
+    if model and model["mean"].size != evidence.features:
+        model = fit(case.without_target())  # it was stored by another version
     corrector = Corrector(**model) if model else None
-    choice = "voting and shape averaging" if case.images is None else "joint fusion at two patch sizes"
+    choice = "voting and shape averaging" if case.images is None else "votes of matched patches"
     choice += (
         f", corrected by what {len(case.names)} atlases teach"
         if corrector
         else ", with too little to learn from"
     )
     log.info("auto chose %s.", choice)
-    evidence = Evidence(case)
-    scores = favour_dice(follow_contours(correct(evidence, corrector, case), case), case.values.size)
+    scores = favour_dice(
+        follow_contours(correct(evidence, corrector, case), case), case.values.size, case.workers
+    )
     scores = supported(scores, evidence.start, case)
     return replace(scores, details={"auto": choice})
 
@@ -37,13 +40,3 @@ def correct(evidence: Evidence, corrector: Corrector | None, case: Case) -> Labe
     if corrector is None:
         return start
     return replace(start, scores=_TRUST * corrector(evidence, case.workers) + (1 - _TRUST) * start.scores)
-
-
-def follow_contours(scores: LabelScores, case: Case) -> LabelScores:
-    """Half way to the Gaussian process's posterior, among the same candidates."""
-    if case.target is None or not scores.voxels.size:
-        return scores
-    settings = Recipe(None, refine="gp", options={"balance": 0}).settings(REFINEMENTS["gp"])
-    posterior = gaussian_process(scores, case, **settings)
-    posterior = posterior.at(scores.base, scores.voxels, scores.starts, scores.codes)
-    return replace(scores, scores=(scores.scores + posterior.scores) / 2)

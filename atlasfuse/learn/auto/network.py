@@ -27,7 +27,7 @@ from atlasfuse.runtime.jit.simd import (
 )
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_3d, f64_2d, i64_1d, i64_2d, u16_1d
 
-WIDTH = 64
+WIDTH = 32
 BATCH = 128  # voxels
 _RATE, _DECAY, _WARM_UP = 3e-3, 0.1, 20
 # The parameters are the rows of one matrix: W2, its bias, the output, W1, and each label's embedding.

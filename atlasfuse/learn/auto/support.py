@@ -4,7 +4,7 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.pieces import Pieces
-from atlasfuse.core.scores import ABSTAIN, LabelScores
+from atlasfuse.core.scores import ABSTAIN, LabelScores, ranges
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.auto.expectation import expected_overlap
 from atlasfuse.quality.agreement import Agreement
@@ -16,11 +16,10 @@ _ROUNDS = 3  # since a runner-up that takes over may be no better founded
 
 def supported(scores: LabelScores, weighed: LabelScores, case: Case) -> LabelScores:
     """`weighed` are the same candidates' votes, weighted by how like the target each atlas looks there."""
-    if not scores.voxels.size:
-        return scores
-    scores = scores.keeping(~_unfounded(scores, weighed, case)[scores.codes])
+    if (unfounded := _unfounded(scores, weighed, case)).any():
+        scores = scores.keeping(~unfounded[scores.codes])
     for _ in range(_ROUNDS):
-        if not (stray := _stray(scores, weighed, case)).size:
+        if not scores.voxels.size or not (stray := _stray(scores, weighed, case)).size:
             break
         kept = np.ones(scores.codes.size, bool)
         kept[stray] = False
@@ -35,10 +34,8 @@ def _unfounded(scores: LabelScores, weighed: LabelScores, case: Case) -> Array:
     the target outvote the rest.
     """
     code_map, count = scores.code_map(), case.values.size
-    agreement, (dice, won, _) = (
-        Agreement.of(case, code_map),
-        expected_overlap(weighed.code_map(), weighed, count),
-    )
+    agreement = Agreement.of(case, code_map)
+    dice, won, _ = expected_overlap(weighed.code_map(), weighed, count)
     chance = np.clip(won / np.maximum(_CONVINCING * agreement.usual_size, 1), agreement.share, 1)
     dice = np.maximum(dice, expected_overlap(code_map, weighed, count)[0])
     return (chance * dice < (1 - chance) * _HARM) & (np.arange(count) > 0)
@@ -48,10 +45,13 @@ def _stray(scores: LabelScores, weighed: LabelScores, case: Case) -> Array:
     """The winning entries of the lesser pieces that under half of the atlases reach, weighted or not."""
     pieces = Pieces.of(scores.code_map())
     lesser = (pieces.sizes < pieces.largest(case.values.size)[pieces.codes]) & (pieces.codes > 0)
-    owners = pieces.at(scores.voxels)
-    lesser &= np.bincount(owners, minlength=lesser.size) == pieces.sizes  # else all agree on a part of it
-    rows = np.flatnonzero(lesser[owners])
-    numbers, owners = np.unique(owners[rows], return_inverse=True)
+    runs = np.flatnonzero(lesser[pieces.owners])
+    lengths = np.diff(pieces.starts, append=scores.base.size)[runs]
+    voxels, owners = ranges(pieces.starts[runs], lengths), np.repeat(pieces.owners[runs], lengths)
+    rows = np.minimum(np.searchsorted(scores.voxels, voxels), scores.voxels.size - 1)
+    lesser[owners[scores.voxels[rows] != voxels]] = False  # all agree on a part of it
+    rows, owners = rows[lesser[owners]], owners[lesser[owners]]
+    numbers, owners = np.unique(owners, return_inverse=True)
     voxels, codes = scores.voxels[rows], scores.codes[scores.winners[rows]]
     votes = case.codes.reshape(len(case.names), -1)[:, voxels].T
     reach, speak = np.zeros((2, numbers.size, len(case.names)), bool)

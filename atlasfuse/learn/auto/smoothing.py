@@ -1,0 +1,67 @@
+"""Smooths scores among neighbours that look alike, so that borders settle on the target's edges."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from atlasfuse.core.case import Case
+from atlasfuse.core.scores import LabelScores
+from atlasfuse.learn.auto.scene import (
+    AROUND,
+    PROBES,
+    SURE,
+    Probes,
+    Scene,
+    probe_intensities,
+    probe_scores,
+    probes_for,
+    scene_of,
+)
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.simd import load, multiply_add, splat, total
+from atlasfuse.runtime.jit.types import f32_1d
+
+_STEPS = np.vstack([[0, 0, 0], AROUND, 2 * AROUND[np.abs(AROUND).sum(1) == 1]])
+_WIDTH, _SHARE = 1.2, 0.7  # of the window, in voxels; and of its mean in the result
+_NOISE = 0.003  # a squared difference in intensity that is no edge, however flat the window
+
+
+def follow_contours(scores: LabelScores, case: Case) -> LabelScores:
+    """Among the same candidates."""
+    if case.target is None or not scores.voxels.size:
+        return scores
+    scene, smoothed = scene_of(scores, case, _STEPS, (_WIDTH,)), scores.scores.copy()
+
+    def smooth(first: int, stop: int) -> None:
+        probes = probes_for(case.values.size, np.diff(scores.starts[first : stop + 1]).max())
+        _smooth(scene, first, stop, probes, smoothed)
+
+    case.workers.spans(smooth, scores.voxels.size, 8192)
+    return replace(scores, scores=smoothed)
+
+
+@kernel
+def _smooth(scene: Scene, first: int, stop: int, probes: Probes, out: f32_1d) -> None:
+    window = load(scene.windows, (0, 0), PROBES)
+    for row in range(first, stop):
+        own, best = out[scene.starts[row] : scene.starts[row + 1]], np.float32(0)
+        for score in own:
+            best = max(best, score)
+        if best >= SURE:
+            continue
+        probe_scores(scene, row, probes)
+        unlike = splat(0, PROBES)
+        for c in range(scene.target.shape[0]):
+            probe_intensities(scene, c, probes)
+            difference = load(probes.differences, (0,), PROBES)
+            unlike = multiply_add(difference, difference, unlike)
+        unlike += splat(total(window * unlike) + _NOISE, PROBES)
+        alike = window / (unlike * unlike)
+        scale, everything = np.float32(_SHARE) / total(alike), np.float32(0)
+        for i in range(own.size):
+            own[i] = np.float32(1 - _SHARE) * own[i] + scale * total(
+                alike * load(probes.scores, (i + 1, 0), PROBES)
+            )
+            everything += own[i]
+        for i in range(own.size):
+            own[i] /= everything
