@@ -1,19 +1,18 @@
 """One person's scans of one session as channels: each on the grid of the first."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.core.volume import Array, Grid, Source, Volume
+from atlasfuse.core.unit import unit_of
+from atlasfuse.core.volume import Array, Source, Volume
 from atlasfuse.errors import AtlasfuseError, GridError
 
-_SAMPLES = 20_000
 _MOST_MOTION_MM = 15  # people move less between the scans of one session
+_LEAST_SIMILARITY = 0.1
 
 
 def on_shared_grids(inputs: Inputs, *, atlases_too: bool) -> Inputs:
@@ -46,64 +45,42 @@ def on_first_grid(channels: Sequence[Source[Volume]]) -> tuple[Source[Volume], .
         except GridError:
             if min(*source.grid.shape, *channels[0].grid.shape) == 1:
                 raise
-            motion = functools.cache(lambda: _motion(channels[0], source))
-            grid = channels[0].grid
-            return Source(source.name, grid, lambda: _resampled(source.read(), motion(), grid), source.files)
+            return _resampled(source, channels[0])
         return source
 
     return tuple(map(placed, channels))
 
 
-def _resampled(volume: Volume, motion: Array, grid: Grid) -> Volume:
-    from scipy import ndimage
+def _resampled(source: Source[Volume], first: Source[Volume]) -> Source[Volume]:
+    # Every fusion imports this module, and few need the engine.
+    from atlasfuse.register.scan import read_values
+    from atlasfuse.register.transform import Transform, whole
 
-    matrix = np.linalg.solve(volume.grid.affine, motion @ grid.affine)
-    values = volume.array.astype(np.float32, copy=False)
-    return Volume(ndimage.affine_transform(values, matrix, 0, grid.shape, order=1, cval=np.nan), grid)
+    matrix, grid = functools.cache(lambda: _matched(first, source)), first.grid.canonical()
+
+    def read() -> Volume:
+        values = read_values(source, source.grid.canonical())
+        return Volume(Transform(matrix()).image(values, whole(grid.shape)), grid).on(first.grid)
+
+    return Source(source.name, first.grid, read, source.files)
 
 
-def _motion(first: Source[Volume], other: Source[Volume]) -> Array:
-    """The rigid 4 x 4 matrix between the two worlds that maximises mutual information."""
-    import SimpleITK as sitk
+def _matched(first: Source[Volume], other: Source[Volume]) -> Array:
+    """The matrix between the indices of their canonical grids."""
+    from atlasfuse.register.rigid import rigid_match
+    from atlasfuse.register.scan import Scan
 
-    centre = first.grid.affine @ first.grid.corners().mean(1)
-    rigid = sitk.Euler3DTransform(centre[:3].tolist())
-    method = sitk.ImageRegistrationMethod()
-    method.SetNumberOfWorkUnits(1)  # its sums depend on their number
-    method.SetMetricAsMattesMutualInformation(32)
-    method.SetMetricSamplingStrategy(method.RANDOM)
-    method.SetMetricSamplingPercentage(min(1, _SAMPLES / math.prod(first.grid.shape)), seed=1)
-    method.MetricUseFixedImageGradientFilterOff()
-    method.MetricUseMovingImageGradientFilterOff()
-    method.SetInterpolator(sitk.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(1.0, 0.02, 100, gradientMagnitudeTolerance=1e-8)
-    method.SetOptimizerScalesFromPhysicalShift()
-    method.SetInitialTransform(rigid, inPlace=True)
-    matrix = np.eye(4)
-    try:
-        method.Execute(_itk_image(first.read()), _itk_image(other.read()))
-    except RuntimeError as error:
-        if "alloc" in str(error).lower():  # how ITK says that memory ran out
-            raise MemoryError from None
-        cause = "they hardly overlap, or one is blank"
+    scans = Scan.of([first]), Scan.of([other])
+    matrix, similarity = rigid_match(*scans)
+    own, theirs = (scan.grid for scan in scans)
+    moved = np.linalg.norm((theirs.affine @ matrix - own.affine) @ own.corners(), axis=0).mean()
+    if similarity < _LEAST_SIMILARITY:
+        cause = "they show different things where their headers put them, or one is blank"
+    elif moved > _MOST_MOTION_MM * unit_of(own):
+        cause = f"they match best {moved:.3g} mm from where their headers put them"
     else:
-        matrix[:3] = np.column_stack([np.reshape(rigid.GetMatrix(), (3, 3)), rigid.TransformPoint((0, 0, 0))])
-        moved = np.linalg.norm((matrix - np.eye(4)) @ first.grid.affine @ first.grid.corners(), axis=0).mean()
-        if moved <= _MOST_MOTION_MM:
-            return matrix
-        cause = f"they match best {moved:.0f} mm from where their headers put them"
+        return matrix
     raise AtlasfuseError(
         f"{first.name} and {other.name} are not channels of one session: {cause}. "
         "If they show the same person, register the second to the first."
     )
-
-
-def _itk_image(volume: Volume) -> Any:
-    import SimpleITK as sitk
-
-    grid = volume.grid.canonical()
-    image = sitk.GetImageFromArray(np.nan_to_num(volume.on(grid).array.astype(np.float32)).T)
-    image.SetSpacing(grid.spacing)
-    image.SetOrigin(grid.affine[:3, 3].tolist())
-    image.SetDirection((grid.affine[:3, :3] / grid.spacing).ravel().tolist())
-    return image

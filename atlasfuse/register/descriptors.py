@@ -45,6 +45,19 @@ def describe(images: Array, lattice: Lattice, *, slopes: bool = False) -> Array:
     return out if len(images) == 1 else out / math.sqrt(len(images))
 
 
+def likeness(first: Array, second: Array, weights: Array) -> float:
+    """From 0 to 1: the weighted correlation of two stacks of descriptors, less what chance gives."""
+    weights = weights * (first.any(0) & second.any(0))
+    count = float(weights.sum()) + 1e-9
+    # Thick slices and smooth noise give all voxels something in common, which says nothing.
+    a, b = (
+        each - (each * weights).sum((1, 2, 3), keepdims=True) / np.float32(count) for each in (first, second)
+    )
+    ab, aa, bb = (float((product.sum(0) * weights).sum()) for product in (a * b, a * a, b * b))
+    chance = min(2 / math.sqrt(count), 0.99)
+    return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
+
+
 @step
 def _slope(image: Array, at: int, stride: int, ratio: float) -> Vector:
     """Toward a neighbour, over one edge of the lattice; 0 if either has no value."""
