@@ -11,6 +11,7 @@ from atlasfuse import __version__
 from atlasfuse.core.volume import Array, Grid, Source, Volume
 from atlasfuse.errors import AtlasfuseError, MisfitError, collected_warnings
 from atlasfuse.io.formats import nifti
+from atlasfuse.io.formats.header import LPS
 from atlasfuse.io.formats.streams import compressed
 from atlasfuse.io.outputs import check_kind, check_outputs, provenance_path, write_chunks, write_text
 from atlasfuse.io.ownership import check_replaceable, owned
@@ -31,7 +32,6 @@ from atlasfuse.register.settings import Alignment
 from atlasfuse.register.transform import per_axis
 from atlasfuse.runtime.workers import Workers
 
-_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _VECTOR_FIELDS = (40, 5), (50, 3), (68, 1007)  # in a NIfTI header: 5 axes, 3 along the last, and the intent
 
 
@@ -106,7 +106,7 @@ def _write(
 
 def _write_affine(path: Path, matrix: Array) -> None:
     """As ITK's text format has it: in LPS, from the target to the atlas."""
-    matrix = _TO_LPS @ matrix @ _TO_LPS + 0.0
+    matrix = LPS @ matrix @ LPS + 0.0
     numbers = " ".join(f"{number:.10g}" for number in (*matrix[:3, :3].ravel(), *matrix[:3, 3]))
     lines = "#Insight Transform File V1.0", "#Transform 0", "Transform: AffineTransform_double_3_3"
     write_text(path, "\n".join([*lines, f"Parameters: {numbers}", "FixedParameters: 0 0 0", ""]))
@@ -114,7 +114,7 @@ def _write_affine(path: Path, matrix: Array) -> None:
 
 def _write_warp(path: Path, shifts: Array, grid: Grid) -> None:
     """As ANTs writes a displacement field: a 5D NIfTI of LPS vectors."""
-    vectors = shifts * per_axis(np.diag(_TO_LPS)[:3])
+    vectors = shifts * per_axis(np.diag(LPS)[:3])
     first = Volume(vectors[0].T, Grid(grid.shape[::-1], grid.affine[:, [2, 1, 0, 3]]))
     header = bytearray(next(iter(nifti.encode(first))))  # nibabel's import takes as long as a registration
     for offset, value in _VECTOR_FIELDS:

@@ -33,28 +33,35 @@ def wrong_hand(
     """Why the target's left may be its right, if it may."""
     angles = [turn(each.final.transform.matrix, target.grid, each.scan.grid) for each in kept if each.final]
     turned = bool(np.median(angles) > SUSPECT_TURN)
-    if alignment.mirror and not turned:
-        return None
     witnesses = sorted(kept, key=lambda each: each.digest)[:_AT_MOST]
+    # The mirror image of a structure on one side lands on its twin, which may just be more typical.
+    one_sided = any(map(_on_one_side, witnesses))
+    if not turned and (alignment.mirror or (one_sided and len(witnesses) < _ENOUGH)):
+        return None  # no gain would convince
 
-    def similarity(atlas: Atlas, key: object) -> float:
+    def similarity(atlas: Atlas, key: object, threads: Workers) -> float:
         def place() -> Fit:
             scan = Scan.of(atlas.images, atlas.coverage)
             zone = Zone.of(atlas.labels.read(), scan)
             assert zone
-            return Pair(target, scan, zone, None).place(widely=turned)
+            return Pair(target, scan, zone, workers=threads).place(widely=turned)
 
         return remembered(alignment.work, lambda: (target.digest, key, turned), place).similarity + 1e-3
 
-    def gain(each: Registration) -> float:
-        own = each.placed if each.placed and not turned else similarity(each.atlas, (each.digest, "as it is"))
-        return similarity(mirrored(each.atlas), (each.digest, "mirrored")) / own
+    def gains_of(some: Sequence[Registration], stage: str | None = None) -> list[float]:
+        spare = Workers(workers.threads // max(len(some), 1) or 1)
 
-    gains = workers.map(gain, witnesses[:_AT_FIRST])
+        def gain(each: Registration) -> float:
+            searched = each.placed and not turned
+            own = each.placed if searched else similarity(each.atlas, (each.digest, "as it is"), spare)
+            return similarity(mirrored(each.atlas), (each.digest, "mirrored"), spare) / own
+
+        return workers.map(gain, some, stage)
+
+    gains = gains_of(witnesses[:_AT_FIRST])
     if turned or np.median(gains) > _LEVEL:
-        gains += workers.map(gain, witnesses[_AT_FIRST:], "Trying mirror images")
-    # The mirror image of a structure on one side lands on its twin, which may just be more typical.
-    doubts = (len(gains) < _ENOUGH) + any(map(_on_one_side, witnesses))
+        gains += gains_of(witnesses[_AT_FIRST:], "Trying mirror images")
+    doubts = (len(gains) < _ENOUGH) + one_sided
     if not alignment.mirror and np.median(gains) > _CLEARLY[doubts]:
         return f"their mirror images fit it better. {_REMEDY}. If it shows the other side, give --mirror"
     undecided = turned and np.median(gains) > 1 / _LEVEL

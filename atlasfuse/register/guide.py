@@ -15,6 +15,7 @@ from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Box, Volume, clip_box, union_box
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, start_of, whole
+from atlasfuse.runtime.workers import Workers
 
 _SKETCH_VOXELS, _GUIDE_VOXELS = 40_000, 80_000
 _KINDS = 4  # more structures than this share their maps, which blurs little of what they say
@@ -68,7 +69,9 @@ class Guide:
     shares: Array  # (kinds, Z, Y, X): of the atlases that have a kind of structure, how many put it there
 
     @classmethod
-    def of(cls, target: Scan, placed: Sequence[tuple[Sketch, Transform, float]]) -> tuple[Guide, list[float]]:
+    def of(
+        cls, target: Scan, placed: Sequence[tuple[Sketch, Transform, float]], workers: Workers
+    ) -> tuple[Guide, list[float]]:
         """From each atlas's sketch, transform and similarity. Also how well each agrees with the rest."""
         keys = sorted({key for sketch, _, _ in placed for key in sketch.keys})
         boxes = (
@@ -76,7 +79,7 @@ class Guide:
         )
         box = clip_box(union_box(boxes), target.grid.shape) or whole(target.grid.shape)
         lattice = Lattice.over(target, box, edge_for(target, box, _GUIDE_VOXELS))
-        maps = [sketch.maps(keys, t.after(lattice.matrix), lattice.shape) for sketch, t, _ in placed]
+        maps = workers.map(lambda own: own[0].maps(keys, own[1].after(lattice.matrix), lattice.shape), placed)
         present = np.array([each.any((1, 2, 3), keepdims=True) for each in maps])
         similarities = np.array([similarity for _, _, similarity in placed])
         weights = fitting = (similarities / max(similarities.max(), 1e-9)) ** 4 + 1e-6

@@ -18,9 +18,7 @@ from atlasfuse.register.zone import Zone
 REFLECTION = np.diag([-1.0, 1.0, 1.0, 1.0])  # of the world
 _LEAST_DICE = 0.3
 _LARGEST_RATIO = 2.5  # of the volumes of a left and a right structure
-_FURTHEST = (
-    0.06  # of the structures' size: how far the centres of two that are too thin to overlap may lie apart
-)
+_FURTHEST = 0.06  # of the structures' size: between the centres of two that are too thin to overlap
 
 
 def mirrored(

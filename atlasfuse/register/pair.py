@@ -10,6 +10,7 @@ import numpy as np
 from atlasfuse.core.volume import Array, Box, clip_box
 from atlasfuse.register.blocks import Blocks, Matches
 from atlasfuse.register.descent import Level
+from atlasfuse.register.descriptors import likeness
 from atlasfuse.register.folds import faded, unfolded
 from atlasfuse.register.scan import Lattice, edge_for
 from atlasfuse.register.search import best_shifts, centred, header_start, poses
@@ -24,7 +25,7 @@ CANDIDATES = 2  # beside the place at the headers' orientation
 HEADER_BONUS = 1.05  # so that nearly symmetric anatomy is not turned round
 FINEST_VOXELS = 6_000_000  # at most
 FINEST_ACROSS, COARSEST_ACROSS = 170, 20  # voxels across the structures, in gradient ascent
-_JUDGED_ACROSS = 24
+_JUDGED_ACROSS, _GLANCED_ACROSS = 24, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Pair(View):
         framed = centred(self.target, self.atlas)
         if np.linalg.norm((framed - header[1])[:3, 3] * self.atlas.spacing) > self.zone.size / 5:
             starts.append(framed)
-        tried = [self._match(TRIAL, Transform(matrix)) for matrix in starts]
+        tried = self.workers.map(lambda matrix: self._match(TRIAL, Transform(matrix)), starts)
         merits = [matches.score * self._seen(matches.affine(self.target.spacing)) for matches in tried]
         merits[0] *= HEADER_BONUS
         return self._placed(tried[int(np.argmax(merits))])
@@ -99,20 +100,16 @@ class Pair(View):
         return Fit(transform, self.similarity(transform), polarities)
 
     def similarity(self, transform: Transform) -> float:
-        """The correlation of the scans' descriptors around the structures, less what chance gives."""
-        lattice = self._lattice(transform, 0.1, _JUDGED_ACROSS)
-        first, second = self.described(transform, lattice), self.described(None, lattice)
-        weights = self.zone.importance(transform.after(lattice.matrix), lattice.shape, 0.15)
-        weights *= first.any(0) & second.any(0)
-        count = float(weights.sum()) + 1e-9
-        # Thick slices and smooth noise give all voxels something in common, which says nothing.
-        a, b = (
-            each - (each * weights).sum((1, 2, 3), keepdims=True) / np.float32(count)
-            for each in (first, second)
-        )
-        ab, aa, bb = (float((product.sum(0) * weights).sum()) for product in (a * b, a * a, b * b))
-        chance = min(2 / math.sqrt(count), 0.99)
-        return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
+        """The likeness of the scans' descriptors in and around the structures."""
+        return self._likeness(transform, self._lattice(transform, 0.1, _JUDGED_ACROSS), 0.15)
+
+    def similarity_at_large(self, transform: Transform) -> float:
+        """The same, coarsely and far around them. A look-alike in another part of the body fails there."""
+        return self._likeness(transform, self._lattice(transform, 1, _GLANCED_ACROSS), math.inf)
+
+    def _likeness(self, transform: Transform, lattice: Lattice, reach: float) -> float:
+        weights = self.zone.importance(transform.after(lattice.matrix), lattice.shape, reach)
+        return likeness(self.described(transform, lattice), self.described(None, lattice), weights)
 
     def _placed(self, matches: Matches) -> Fit:
         moved = matches.deformed().about(matches.affine(self.target.spacing))

@@ -34,6 +34,7 @@ class Mapping(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    columns: f32_1d  # 0, 1, 2 and so on
     points: f32_2d  # (3, X): where a row's voxels land
     shares: f32_2d  # (3, X): how far each lies past its first neighbour
     firsts: u32_1d  # the flat index of that neighbour
@@ -42,7 +43,8 @@ class Scratch(NamedTuple):
     @classmethod
     def of(cls, width: int) -> "Scratch":
         points, shares = np.empty((2, 3, width), np.float32)
-        return cls(points, shares, np.empty(width, np.uint32), np.empty(2 * width, np.float32))
+        columns, pairs = np.arange(width, dtype=np.float32), np.empty(2 * width, np.float32)
+        return cls(columns, points, shares, np.empty(width, np.uint32), pairs)
 
 
 @step
@@ -68,7 +70,8 @@ def from_nodes(array: Array, part: int, planes: Any, rows: Any, x: int) -> Vecto
 
 
 @step
-def _locate(mapping: Mapping, z: int, y: int, start: int, stop: int, columns: Array, points: Array) -> None:
+def _locate(mapping: Mapping, z: int, y: int, start: int, stop: int, scratch: Scratch) -> None:
+    columns, points = scratch.columns, scratch.points
     shifts, matrix, basis = mapping.shifts, mapping.matrix, mapping.basis
     planes, rows = between(mapping.rows.z[z], shifts.shape[1]), between(mapping.rows.y[y], shifts.shape[2])
     for x in range(start, stop, LANES):
@@ -168,7 +171,6 @@ def interpolate(
     shape: tuple[int, ...],
     mapping: Mapping,
     extend: bool,
-    columns: f32_1d,
     scratch: Scratch,
     out: f32_4d,
 ) -> None:
@@ -180,7 +182,7 @@ def interpolate(
             start, stop = mapping.rows.spans[z, y, 0], mapping.rows.spans[z, y, 1]
             if start >= stop:
                 continue
-            _locate(mapping, z, y, start, stop, columns, scratch.points)
+            _locate(mapping, z, y, start, stop, scratch)
             _neighbors(scratch, shape, start, stop)
             first, last = np.uint64(start), np.uint64(stop)
             for channel in range(images.shape[0]):
@@ -209,25 +211,21 @@ def interpolate(
 
 
 @kernel
-def mark_within(
-    shape: tuple[int, ...], mapping: Mapping, columns: f32_1d, scratch: Scratch, out: bool_3d
-) -> None:
+def mark_within(shape: tuple[int, ...], mapping: Mapping, scratch: Scratch, out: bool_3d) -> None:
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            _locate(mapping, z, y, 0, out.shape[2], columns, scratch.points)
+            _locate(mapping, z, y, 0, out.shape[2], scratch)
             for x in range(out.shape[2]):
                 out[z, y, x] = _within(scratch.points, x, shape)
 
 
 @kernel
-def vote(
-    labels: u32_1d, shape: tuple[int, ...], mapping: Mapping, columns: f32_1d, scratch: Scratch, out: u32_3d
-) -> None:
+def vote(labels: u32_1d, shape: tuple[int, ...], mapping: Mapping, scratch: Scratch, out: u32_3d) -> None:
     """For each voxel the label whose own mask interpolates highest; 0 beyond the flat map of this shape."""
     plane, row, column = strides = _strides(shape)
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            _locate(mapping, z, y, 0, out.shape[2], columns, scratch.points)
+            _locate(mapping, z, y, 0, out.shape[2], scratch)
             _neighbors(scratch, shape, 0, out.shape[2])
             for x in range(out.shape[2]):
                 at = np.int64(scratch.firsts[x])

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from atlasfuse.core.intensity import AIR, is_hounsfield
+from atlasfuse.core.masks import voxels_in
 from atlasfuse.core.volume import Array, Box, Grid, Source, Volume, grow_box
 from atlasfuse.register.filters import smoothed
 from atlasfuse.register.transform import Transform, cells, scaling, sizes_of, start_of, whole
@@ -20,6 +21,7 @@ from atlasfuse.runtime.jit.types import f32_1d
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -160, 160, 1200), (0, 0.12, 0.8, 1)
 _NUDGE = 1 + 1e-5  # keeps round figures such as 1.0625 mm off the borders between two roundings
+_FAR_APART, _TAKEN_APART = 32, 8  # slices, in finest edges
 _KEPT_VALUES = 1_000_000
 _HUGE = 20_000_000  # voxels: to save memory, such a scan has no level 1 and no oversampling
 _OVERSAMPLING = 1.3  # of a level, so that reading it between its voxels blurs little more
@@ -60,9 +62,19 @@ class Scan:
 
     @cached_property
     def spacing(self) -> Array:
+        """In mm, as every length is measured here.
+
+        Sections that lie very far apart are taken to lie closer. The height of their stack would otherwise
+        be the size of the structures, and a lattice would have a few voxels in each section.
+        """
+        finest = self._edges.min()
+        return np.where(self._edges > _FAR_APART * finest, _TAKEN_APART * finest, self._edges)
+
+    @cached_property
+    def _edges(self) -> Array:
         """In mm, rounded. An axis of a single voxel takes the finest of the others."""
-        spacing = np.array([float(f"{edge * _NUDGE:.4g}") for edge in self.grid.spacing])
-        return np.where(self.spatial, spacing, spacing[self.spatial].min())
+        edges = np.array([float(f"{edge * _NUDGE:.4g}") for edge in self.grid.spacing])
+        return np.where(self.spatial, edges, edges[self.spatial].min())
 
     @cached_property
     def spatial(self) -> Array:
@@ -70,17 +82,17 @@ class Scan:
         return np.array(self.grid.shape) > 1
 
     @cached_property
-    def pose(self) -> Array:
-        """The rounded 4 x 4 matrix from millimetres along the array's axes to the world."""
+    def affine(self) -> Array:
+        """The rounded 4 x 4 matrix from indices to the world."""
         pose = np.round(self.grid.affine / [*self.grid.spacing, 1] * _NUDGE, 3)
         step = self.spacing.min() / 8
         pose[:3, 3] = np.rint(self.grid.affine[:3, 3] / step + 0.0123) * step
-        return pose + 0.0  # no negative zero
+        return pose @ scaling(self._edges) + 0.0  # no negative zero
 
     @cached_property
     def digest(self) -> str:
         """Of all that a registration can depend on."""
-        digest = hashlib.sha256(repr((self.grid.shape, self.spacing.tolist(), self.pose.tolist())).encode())
+        digest = hashlib.sha256(repr((self.grid.shape, self.affine.tolist())).encode())
         digest.update(self.channels.data)
         return digest.hexdigest()
 
@@ -90,7 +102,7 @@ class Scan:
 
     def around(self, box: Box, margin: float) -> Box:
         """`box` and so many mm around it, within the scan."""
-        return grow_box(box, np.ceil(margin / self.spacing - 1e-6).astype(int).tolist(), self.grid.shape)
+        return grow_box(box, voxels_in(margin, self.spacing.tolist()), self.grid.shape)
 
     def level(self, edge: float) -> tuple[Array, Array]:
         """The channels blurred to about `edge` mm, and the matrix from our indices to theirs."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atlasfuse.core.volume import Array
+from atlasfuse.core.volume import Array, Box
 from atlasfuse.register.matching import correlate, in_bytes
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, mapped_box, scaling, sizes_of, start_of, whole
@@ -28,7 +28,7 @@ def dwarfs(zone: Zone, target: Scan) -> bool:
 
 def header_start(target: Scan, atlas: Scan) -> Array:
     """The matrix from the target's indices to the atlas's that their headers imply."""
-    matrix = np.linalg.solve(atlas.pose @ scaling(atlas.spacing), target.pose @ scaling(target.spacing))
+    matrix = np.linalg.solve(atlas.affine, target.affine)
     for axis in np.flatnonzero(~target.spatial):  # two 2D images are taken to show the same plane
         matrix[axis], matrix[:, axis] = np.eye(4)[axis], np.eye(4)[axis]
     return matrix
@@ -94,9 +94,9 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
     ).ravel()
     slopes = len(scene) - 3 * len(target.channels)  # the first of them
     channels = np.arange(len(scene)) * scene[0].size
-    scores = np.empty((len(scene), rows.size, LANES), np.float32)
-    found = []
-    for to_atlas, box in zip(placed, boxes, strict=True):
+
+    def best_shift(pose: tuple[Array, Box]) -> tuple[float, Array]:
+        to_atlas, box = pose
         box = tuple(
             side if spatial else slice(0, 1) for side, spatial in zip(box, target.spatial, strict=True)
         )
@@ -110,10 +110,12 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
         taps = np.ravel_multi_index(tuple(places), scene.shape[1:])
         weights = template.take(voxels, 1)
         weights /= np.square(weights).sum() + np.float32(1e-9)
+        scores = np.empty((len(scene), rows.size, LANES), np.float32)
         correlate(scene.ravel(), channels, taps, weights, rows, scores)  # one by one, they fit in the cache
         # Slopes tell most if all agree, or all are inverted.
         merit = scores[:slopes].sum(0) + np.abs(scores[slopes:].sum(0))
         merit = merit.reshape(*visited[:2], -1)[..., : visited[2]]
         shift = np.array(np.unravel_index(merit.argmax(), merit.shape)) - beyond
-        found.append((float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)))
-    return found
+        return float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)
+
+    return view.workers.map(best_shift, zip(placed, boxes, strict=True))

@@ -77,9 +77,8 @@ def widening(lattice: Array, nodes: int, width: int) -> Array:
 
 def resample(images: Array, mapping: Mapping, out: Array, *, extend: bool = False) -> Array:
     """Fill the spans of `out` from (C, Z, Y, X) images."""
-    width = mapping.shifts.shape[3]
-    columns, flat = np.arange(width, dtype=np.float32), images.reshape(len(images), -1)
-    interpolate(flat, images.shape[1:], mapping, extend, columns, Scratch.of(width), out)
+    scratch = Scratch.of(mapping.shifts.shape[3])
+    interpolate(images.reshape(len(images), -1), images.shape[1:], mapping, extend, scratch, out)
     return out
 
 
@@ -154,22 +153,18 @@ class Transform:
     def labels(self, array: Array, box: Box) -> Array:
         """At each index of `box`, the label whose own mask interpolates highest; 0 outside the map."""
         out, flat = np.empty(sizes_of(box), array.dtype), np.ascontiguousarray(array, np.uint32).ravel()
-        planes, width = max(1, _SLAB_VOXELS // out[0].size), padded(out.shape[2])
+        planes, scratch = max(1, _SLAB_VOXELS // out[0].size), Scratch.of(padded(out.shape[2]))
         for first in range(0, len(out), planes):
             part = np.empty(out[first : first + planes].shape, np.uint32)
             slab = slice(box[0].start + first, box[0].start + first + len(part))
-            columns = np.arange(width, dtype=np.float32)
-            vote(flat, array.shape, self.mapping((slab, *box[1:])), columns, Scratch.of(width), part)
+            vote(flat, array.shape, self.mapping((slab, *box[1:])), scratch, part)
             out[first : first + planes] = part
         return out
 
     def lands_in(self, shape: Sequence[int], box: Box) -> Array:
         """Which indices of `box` fall in an array of this shape."""
         out = np.empty(sizes_of(box), bool)
-        width = padded(out.shape[2])
-        mark_within(
-            tuple(shape), self.mapping(box), np.arange(width, dtype=np.float32), Scratch.of(width), out
-        )
+        mark_within(tuple(shape), self.mapping(box), Scratch.of(padded(out.shape[2])), out)
         return out
 
     def mapping(self, box: Box) -> Mapping:

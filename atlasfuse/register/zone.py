@@ -14,6 +14,8 @@ from atlasfuse.core.volume import Array, Box, bounding_box, union_box
 from atlasfuse.register.guide import Sketch
 from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, mapped_box, sizes_of, whole
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d
 
 _VOXELS = 40_000
 _LEAST_SIZE = 40  # voxels: smaller structures are placed by what lies around them
@@ -52,8 +54,9 @@ class Zone:
                 cells.append(slice(own[0], own[-1] + 1))
             squared[tuple(cells)][mask] = 0
         for edge in lattice.spacing / size:  # each pass treats the first axis and moves it to the end
-            at = np.float32(edge) * np.arange(len(squared), dtype=np.float32)
-            squared = (squared[..., None] + (at[:, None, None, None] - at) ** 2).min(0)
+            at, spread = np.float32(edge) * np.arange(len(squared), dtype=np.float32), squared.copy()
+            _spread(squared.reshape(len(at), -1), at, spread.reshape(len(at), -1))
+            squared = np.ascontiguousarray(np.moveaxis(spread, 0, 2))
         return cls(box, size, lattice, np.sqrt(squared), Sketch.of(segmentation, layers, atlas, box))
 
     @cached_property
@@ -77,3 +80,14 @@ class Zone:
         inside = self.importance(transform.after(to_indices), transform.nodes, self.lattice.edge / self.size)
         box = bounding_box(inside > 0) if inside.size > 1 else None
         return box and mapped_box(to_indices, box)
+
+
+@kernel
+def _spread(squared: f32_2d, at: f32_1d, out: f32_2d) -> None:
+    """Lower `out` to the squared distances by way of any other plane. The planes lie `at` these places."""
+    for own in range(at.size):
+        for other in range(at.size):
+            gap = (at[other] - at[own]) * (at[other] - at[own])
+            for v in range(out.shape[1]):
+                way = squared[other, v] + gap
+                out[own, v] = way if way < out[own, v] else out[own, v]
