@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from atlasfuse.core.inputs import Inputs
@@ -16,7 +15,7 @@ from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.volumes import open_image
 from atlasfuse.pipeline.handedness import SUSPECT_TURN, wrong_hand
 from atlasfuse.pipeline.mirrors import with_mirrors
-from atlasfuse.pipeline.registration import Registration
+from atlasfuse.pipeline.registration import Registration, other_anatomy
 from atlasfuse.pipeline.template import register_library
 from atlasfuse.pipeline.transform_cache import cache_folder
 from atlasfuse.register.apply import in_contrast_of, turn, warped_atlas
@@ -25,8 +24,6 @@ from atlasfuse.register.folds import folded_share
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
-
-_LEAST_AFFINE = 0.14  # sound sets have a median from about 0.2 up
 
 
 def align(
@@ -67,7 +64,9 @@ def register(
     for each in everyone:
         _warn(each, target.grid)
     notes = {"select": select, "resolution": alignment.resolution, "target_mask": mask and mask.name}
-    notes["misfit"] = wrong_hand(target, kept, alignment, workers) or _unlike(kept, len(everyone))
+    notes["misfit"] = wrong_hand(target, kept, alignment, workers) or other_anatomy(
+        target, kept, len(everyone)
+    )
     return kept, notes | {"mirror": partners, "atlases": [*map(_describe, everyone)]}
 
 
@@ -81,17 +80,6 @@ def warped(registration: Registration, target: Sequence[Source[Volume]]) -> Atla
         for image, channel, polarity in zip(atlas.images, target, fit.polarities, strict=True)
     )
     return replace(atlas, images=tuple(images))
-
-
-def _unlike(kept: Sequence[Registration], tried: int) -> str | None:
-    """Deformation makes anything somewhat like the target, so the similarity before it is what tells."""
-    found = median(each.affine.similarity for each in kept)
-    if tried < 3 or found >= _LEAST_AFFINE:
-        return None
-    return (
-        f"their similarity to it before deformation is only {found:.2f}, and {_LEAST_AFFINE} is needed. "
-        "Check that they show the same part of the body"
-    )
 
 
 def _describe(each: Registration) -> dict[str, Any]:
