@@ -15,6 +15,7 @@ import numpy as np
 from atlasfuse.core.case import Case
 from atlasfuse.core.distance import signed_distances
 from atlasfuse.core.scores import CODE, LabelScores, group_by, merged, normalised
+from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array, Box, box_around, grow_box, shift_box, union_box
 from atlasfuse.fusion.weights import atlas_weights
 from atlasfuse.runtime.jit import kernel
@@ -34,13 +35,13 @@ def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> Lab
     parts.append((rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)))
     starts, codes, distances = merged(region.voxels.size, parts, case.workers)
     excess = distances - np.repeat(np.minimum.reduceat(distances, starts[:-1]), np.diff(starts))
-    softness = np.float32(np.prod(case.spacing) ** (1 / 3))
+    softness = np.float32(mean_edge(case.shape, case.spacing))
     scores = normalised(starts, np.exp(-np.minimum(excess / softness, 60)))
     atlases = len(case.names)
     summed = (
         distances * atlases if weighting == "equal" else distances
     )  # eq. 4 has a sum, eqs. 5 and 6 a mean
-    costs = (1 + np.tanh(summed / 2)) / np.float32(2 * atlases)
+    costs = (1 + np.tanh(summed / np.float32(2 * case.unit))) / np.float32(2 * atlases)
     return LabelScores(region.base, region.voxels, starts, codes, scores, costs)
 
 

@@ -16,8 +16,13 @@ from atlasfuse.runtime.workers import Workers
 def vote(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:
     """Each label scores the total weight of the atlases that give it."""
     region = case.region
-    weights = None if weighting == "equal" else atlas_weights(case, weighting, **weight_settings)
-    return region.scored(tally(region.votes, weights, region.starts, region.codes, case.workers))
+
+    def scored(weights: Array | None) -> LabelScores:
+        return region.scored(tally(region.votes, weights, region.starts, region.codes, case.workers))
+
+    if weighting == "equal":  # the guards ask for the majority too
+        return case.shared("majority", lambda: scored(None))
+    return scored(atlas_weights(case, weighting, **weight_settings))
 
 
 def tally(votes: Array, weights: Array | None, starts: Array, codes: Array, workers: Workers) -> Array:

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.catalog.patches import MARGIN
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.library import Part
 from atlasfuse.core.radius import Radius
+from atlasfuse.core.region import Region
 from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.structures import Landmark, Segmentation, Structure
-from atlasfuse.core.volume import Grid, Volume, clip_box, grow_box, union_box
+from atlasfuse.core.unit import unit_of
+from atlasfuse.core.volume import Array, Grid, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.pipeline.labels import read_labels
 from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels, load_views
@@ -57,7 +60,10 @@ def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
         return images, ()
     grid = inputs.reference.grid
     whole = grid.canonical()
-    margin = np.maximum(MARGIN_VOXELS, np.ceil(MARGIN_MM / np.array(whole.spacing) - 0.01)).astype(int)
+    mm = max(
+        [MARGIN_MM * unit_of(grid), *(recipe.settings(stage).get(MARGIN.name, 0) for stage in recipe.stages)]
+    )
+    margin = np.maximum(MARGIN_VOXELS, np.ceil(mm / np.array(whole.spacing) - 0.01)).astype(int)
     spacing = [edge if size > 1 else np.inf for edge, size in zip(whole.spacing, whole.shape, strict=True)]
     for stage in recipe.stages:
         radii = [value for value in recipe.settings(stage).values() if isinstance(value, Radius)]
@@ -71,45 +77,75 @@ def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
         return _prepare_probabilities(inputs, recipe, workers)
     offered, inputs = inputs, _checked(inputs, recipe)
     atlases, segmentations, left_out = read_labels(inputs, workers)
-    notes: dict[str, Any] = {"structures_left_out": left_out}
-    cases = _load(replace(inputs, atlases=atlases), segmentations, {}, recipe, workers)
-    names = [atlas.name for atlas in atlases]
+    cases, undrawn = _load_drawn(replace(inputs, atlases=atlases), segmentations, recipe, workers)
+    structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
+    cases, views = _constrained_with_views(cases, offered, structures, recipe, workers)
+    overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
+    return Prepared(
+        inputs.reference.grid,
+        tuple(cases),
+        structures,
+        segmentations[0].named,
+        overlap,
+        views,
+        [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases],
+        {"structures_left_out": left_out, **({"never_drawn": undrawn} if undrawn else {})},
+        landmarks=segmentations[0].landmarks,
+    )
+
+
+def _load_drawn(
+    inputs: Inputs, segmentations: Sequence[Segmentation], recipe: Recipe, workers: Workers
+) -> tuple[list[Case], dict[int, list[str]]]:
+    """The cases, and for each label the atlases that abstain because it was never drawn in them."""
+    cases = _load(inputs, segmentations, {}, recipe, workers)
     undrawn = {
         label: sorted(case.names[i] for i in lacking)
         for case in ([] if segmentations[0].named else cases)
         for label, lacking in never_drawn(case).items()
     }
-    if undrawn:
-        _report_undrawn(undrawn, segmentations[0].structures)
-        notes["never_drawn"] = undrawn
-        del cases
-        abstaining = {label: [*map(names.index, lacking)] for label, lacking in undrawn.items()}
-        cases = _load(replace(inputs, atlases=atlases), segmentations, abstaining, recipe, workers)
-    views = cases if inputs.target else []
-    if inputs.target and cases[0].images is None and (recipe.method or cases[0].target is None):
-        views = load_views(cases, offered, workers)
-        cases = [replace(case, blank=view.blank) for case, view in zip(cases, views, strict=True)]
-    structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
-    zones = exclusion_zones(inputs, structures, {int(value) for case in cases for value in case.values})
-    cases = [constrained(case, inputs, zones) for case in cases]
-    views = [
-        case if case.images is not None else replace(view, mask=case.mask)
-        for case, view in zip(cases, views, strict=False)
-    ]
-    overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
-    given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
-    grid, named = inputs.reference.grid, segmentations[0].named
-    return Prepared(
-        grid,
-        tuple(cases),
-        structures,
-        named,
-        overlap,
-        views,
-        given,
-        notes,
-        landmarks=segmentations[0].landmarks,
+    if not undrawn:
+        return cases, {}
+    _report_undrawn(undrawn, segmentations[0].structures)
+    del cases
+    names = [atlas.name for atlas in inputs.atlases]
+    abstaining = {label: [*map(names.index, lacking)] for label, lacking in undrawn.items()}
+    return _load(inputs, segmentations, abstaining, recipe, workers), undrawn
+
+
+def _constrained_with_views(
+    loaded: Sequence[Case],
+    inputs: Inputs,
+    structures: Mapping[int, Structure],
+    recipe: Recipe,
+    workers: Workers,
+) -> tuple[list[Case], list[Case]]:
+    """The cases within their masks and zones and, given a target, what judges each."""
+    views = loaded
+    if inputs.target and loaded[0].images is None and (recipe.method or loaded[0].target is None):
+        views = load_views(loaded, inputs, workers)
+    zones = exclusion_zones(inputs, structures, {int(value) for case in loaded for value in case.values})
+    cases = []
+    for old, view in zip(loaded, views, strict=True):
+        cases.append(case := constrained(replace(old, blank=view.blank), inputs, zones))
+        if "region" in vars(old):  # found already, which takes a pass over every atlas
+            vars(case)["region"] = _within(old.region, case.mask, workers)
+    pairs = zip(cases, views if inputs.target else [], strict=False)
+    return cases, [case if case.images is not None else replace(view, mask=case.mask) for case, view in pairs]
+
+
+def _within(region: Region, mask: Array | None, workers: Workers) -> Region:
+    if mask is None:
+        return region
+    kept, counts = mask.ravel()[region.voxels], np.diff(region.starts)
+    votes, codes, starts, voxels, base = workers.together(
+        lambda: region.votes.compress(kept, 0),
+        lambda: region.codes[np.repeat(kept, counts)],
+        lambda: np.append(0, np.cumsum(counts[kept])),
+        lambda: region.voxels[kept],
+        lambda: region.base * mask,
     )
+    return Region(base, voxels, votes, starts, codes)
 
 
 def _report_undrawn(undrawn: Mapping[int, Sequence[str]], structures: Mapping[int, Structure]) -> None:

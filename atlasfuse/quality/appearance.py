@@ -25,12 +25,19 @@ class Appearance:
     @classmethod
     def of(cls, case: Case, code_map: Array, sizes: Array, tones: Array | None) -> "Appearance":
         each = int(np.clip(_SAMPLES // sizes.size, _FEWEST, _MOST))
-        first, second = (
-            Samples.at(case, end, tones).averaged() for end in _across_borders(case, code_map, sizes, each)
-        )
-        steps = Steps.between(first, second)
-        voxels = np.flatnonzero(code_map)
-        inside = Samples.at(case, voxels[_spread(code_map.ravel()[voxels], sizes.size, each)], tones)
+
+        def steps_across() -> Steps:
+            first, second = (
+                Samples.at(case, end, tones).averaged()
+                for end in _across_borders(case, code_map, sizes, each)
+            )
+            return Steps.between(first, second)
+
+        def samples_inside() -> Samples:
+            voxels = np.flatnonzero(code_map != 0)
+            return Samples.at(case, voxels[_spread(code_map.ravel()[voxels], sizes.size, each)], tones)
+
+        steps, inside = case.workers.together(steps_across, samples_inside)
         low, high = np.quantile(inside.atlases, (0.02, 0.98), (0, -1))[..., None]
         foreign = np.mean(inside.known.any(0) & ((inside.target < low) | (inside.target > high)), -1)
         return cls(

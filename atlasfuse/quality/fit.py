@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -39,19 +40,26 @@ class Fit:
         return [np.ravel_multi_index(tuple(end + move), self.case.shape, "clip") for end in self.ends]
 
     @cached_property
+    def _samples(self) -> list[Samples]:
+        """At each end of the pairs."""
+        return [Samples.at(self.case, voxels) for voxels in self._voxels()]
+
+    @cached_property
     def _counted(self) -> Array:
         """Not outside the mask, nor where one side alone has been stripped, as of its skull."""
         case, counted = self.case, np.ones(self.ends[0].shape[1], bool)
-        for voxels in self._voxels():
+        for voxels, seen in zip(self._voxels(), self._samples, strict=True):
             counted &= True if case.mask is None else case.mask.ravel()[voxels]
             if not case.hounsfield:
-                seen = Samples.at(case, voxels)
                 stripped = np.mean(seen.atlases == seen.atlases.min(1, keepdims=True), 0) > 0.5
                 counted &= stripped == (seen.target == seen.target.min())
         return counted
 
     def _steps(self, tones: Array | None) -> Steps:
-        first, second = (Samples.at(self.case, voxels, tones) for voxels in self._voxels())
+        first, second = (
+            seen if tones is None else replace(seen, target=tones[seen.target.astype(int)])
+            for seen in self._samples
+        )
         return Steps.between(first, second, self._counted)
 
     @cached_property
@@ -63,11 +71,9 @@ class Fit:
         """If the target has another contrast than the atlases: theirs, for each of its intensities."""
         if self._plain.match > 0.85 * self.usual:
             return None
-        seen = Samples.at(self.case, np.concatenate(self._voxels()))
-        parts = np.array_split(np.argsort(seen.target, kind="stable"), _TONES)
-        own, theirs = (
-            [np.mean(side[part]) for part in parts] for side in (seen.target, seen.atlases.mean(0))
-        )
+        sides = np.hstack([(seen.target, seen.atlases.mean(0)) for seen in self._samples])
+        parts = np.array_split(np.argsort(sides[0], kind="stable"), _TONES)
+        own, theirs = ([np.mean(side[part]) for part in parts] for side in sides)
         tones = np.interp(np.arange(65536).astype(np.int16), own, theirs).astype(np.float32)
         return tones if self._steps(tones).match > max(float(self._plain.match), 0) + 0.2 else None
 

@@ -1,6 +1,7 @@
 """Tells a structure that a label map never drew from one that its patient truly lacks."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -24,12 +25,16 @@ def never_drawn(case: Case) -> dict[int, list[int]]:
     A rare structure is more likely a lesion, unless the same few atlases have others that the rest lack.
     """
     seen = np.zeros((len(case.names), case.values.size), bool)
-    _mark(case.region.votes, seen)
-    found = {}
-    for code in (1 + np.flatnonzero(seen[:, 1:].any(0) & ~seen[:, 1:].all(0))).tolist():
-        having, lacking = _having_and_lacking(case, code)
-        if lacking.any():
-            found[int(case.values[code])] = tuple(having.tolist()), np.flatnonzero(lacking).tolist()
+    votes = case.region.votes
+    case.workers.spans(lambda a, b: _mark(votes[a:b], seen), len(votes))
+    codes = (1 + np.flatnonzero(seen[:, 1:].any(0) & ~seen[:, 1:].all(0))).tolist()
+    found = {
+        int(case.values[code]): (tuple(having.tolist()), np.flatnonzero(lacking).tolist())
+        for code, (having, lacking) in zip(
+            codes, case.workers.map(partial(_having_and_lacking, case), codes), strict=True
+        )
+        if lacking.any()
+    }
     together = Counter(having for having, _ in found.values())
     return {
         label: lacking
@@ -60,5 +65,5 @@ def _having_and_lacking(case: Case, code: int) -> tuple[Array, Array]:
 def _mark(votes: u16_2d, seen: bool_2d) -> None:
     for v in range(votes.shape[0]):
         for atlas in range(votes.shape[1]):
-            if votes[v, atlas] != ABSTAIN:
+            if votes[v, atlas] != ABSTAIN and not seen[atlas, votes[v, atlas]]:  # threads share `seen`
                 seen[atlas, votes[v, atlas]] = True

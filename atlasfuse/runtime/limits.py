@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 
@@ -31,11 +32,17 @@ def available_threads() -> int:
 
 def available_memory() -> int:
     """The bytes that the machine, cgroups, Slurm and `ulimit -v` allow this process."""
-    import psutil
+    if sys.platform == "linux":  # which says so sooner than psutil can be imported
+        import resource
 
-    limits = [psutil.virtual_memory().total]
-    if hasattr(psutil, "RLIMIT_AS"):
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+        limits = [
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            resource.getrlimit(resource.RLIMIT_AS)[0],
+        ]
+    else:
+        import psutil
+
+        limits = [psutil.virtual_memory().total]
     limits += [int(text) for text in cgroup_settings("memory.max", "memory.limit_in_bytes") if text.isdigit()]
     per_cpu = _slurm("MEM_PER_CPU") * (_slurm("CPUS_ON_NODE") or _slurm("CPUS_PER_TASK") or 1)
     limits.append((_slurm("MEM_PER_NODE") or per_cpu) << 20)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from atlasfuse.runtime.limits import available_threads
 
@@ -36,6 +36,10 @@ class Workers:
         finally:
             pool.shutdown(cancel_futures=True)
         return results
+
+    def together(self, *functions: Callable[[], Any]) -> list[Any]:
+        """The results of different pieces of work. List the longest first."""
+        return self.map(lambda function: function(), functions)
 
     def spans(
         self, function: Callable[[int, int], R], count: int, size: int = 32768, stage: str | None = None

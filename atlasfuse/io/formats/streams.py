@@ -13,6 +13,7 @@ from atlasfuse.errors import AtlasfuseError
 CHUNK = 1 << 18  # bytes at a time: they stay in the processor's cache
 MAX_TRAILER = 1 << 24  # bytes that may follow the voxels in a compressed stream, as FreeSurfer's tags do
 MAX_DEFLATE_RATIO = 1032
+_HEADER_BYTES = 512
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
@@ -100,7 +101,8 @@ class Stream:
         if self._decoder.eof:  # bgzip and parallel compressors write several streams in a row
             self._offset -= len(self._decoder.unused_data)
             self._decoder = _DECOMPRESSORS[self.payload.encoding]()
-        data = self._stored(CHUNK) if self._decoder.needs_input else b""
+        # The decoder works ahead on whatever it is given, and a header needs little.
+        data = self._stored(min(CHUNK, size + _HEADER_BYTES)) if self._decoder.needs_input else b""
         try:
             return self._decoder.decompress(data, size)
         except _CORRUPT:
