@@ -12,6 +12,8 @@ def constrain(scores: LabelScores, case: Case) -> LabelScores:
     """Remove barred candidates. A voxel that has no other becomes background."""
     if case.mask is None and not case.excluded:
         return scores
+    if case.mask is not None and not case.excluded and case.mask.ravel()[scores.voxels].all():
+        return replace(scores, base=scores.base * case.mask)
     base = scores.base.copy()
     voxels = scores.voxels[scores.rows]
     allowed = np.ones(scores.codes.size, bool)

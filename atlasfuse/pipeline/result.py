@@ -77,6 +77,8 @@ class Result:
             )
             for (case, scores), fit, calibration in zip_longest(self.groups(), self.fits, self.calibrations)
         ]
+        for judge in [] if self.misfit else judges:
+            judge.measure()
         of_sides = [] if self.misfit else list(side_reasons(judges, structures))
         rows: list[dict[str, Any]] = []
         for judge in judges:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.changes import SPAN, changes
 from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.core.volume import Array
-from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import lowest_bit
 from atlasfuse.runtime.jit.types import f64_3d, u16_1d, u16_2d
 
 
@@ -58,10 +60,18 @@ def _count(atlases: u16_2d, result: u16_1d, counts: f64_3d) -> None:
     """A stretch in which neither map changes is counted at once."""
     for i in range(atlases.shape[0]):
         codes, start = atlases[i], 0
-        for v in range(1, result.size + 1):
-            if v == result.size or codes[v] != codes[start] or result[v] != result[start]:
-                if codes[start] != ABSTAIN:
-                    counts[i, 0, codes[start]] += v - start
-                    counts[i, 1, result[start]] += v - start
-                    counts[i, 2, result[start]] += (v - start) * (codes[start] == result[start])
-                start = v
+        for first in range(1, result.size, SPAN):
+            ends = changes(codes, first) | changes(result, first)
+            while ends:
+                stop = first + lowest_bit(ends)
+                _add(codes[np.uint64(start)], result[np.uint64(start)], stop - start, counts[i])
+                start, ends = stop, ends & (ends - 1)
+        _add(codes[start], result[start], result.size - start, counts[i])
+
+
+@step
+def _add(code: int, found: int, voxels: int, counts: Array) -> None:
+    if code != ABSTAIN:
+        counts[0, code] += voxels
+        counts[1, found] += voxels
+        counts[2, found] += voxels * (code == found)

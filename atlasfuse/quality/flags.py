@@ -41,6 +41,14 @@ class Judge:
     calibration: Calibration | None = None  # from a library
     same_subject: bool = False  # is the atlas this patient's own earlier scan?
 
+    def measure(self) -> None:
+        """Work out, side by side, what the reasons will ask for."""
+        self.case.workers.together(
+            lambda: self.appearance,
+            lambda: self.used and self._usual_pieces,
+            lambda: (self.agreement, self._cut),
+        )
+
     @cached_property
     def pieces(self) -> Pieces:
         return Pieces.of(self.code_map)
@@ -150,7 +158,7 @@ class Judge:
 
     @cached_property
     def _usual_pieces(self) -> Pieces:
-        return Pieces.of(self._majority)
+        return self.pieces if np.array_equal(self._majority, self.code_map) else Pieces.of(self._majority)
 
     @cached_property
     def _usual_overlap(self) -> Array:
