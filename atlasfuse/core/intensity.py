@@ -10,11 +10,12 @@ import numpy as np
 
 from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import f32_1d, i16_1d
+from atlasfuse.runtime.jit.types import f32_3d, i16_3d
 
 STEPS_PER_HU = 8
 AIR = -1024  # scanners pad with anything below this
 _MEAN, _DEVIATION = 2000, 1000  # of a target that is not CT
+_SLAB = 1 << 17  # voxels that stay in the processor's cache
 _REACH = 3  # voxels around the structures that are sampled too
 
 
@@ -52,9 +53,6 @@ def standardise(
     Returns its scale and, if some voxels have no finite value, their mask. They get the darkest value.
     """
     array = image.on(grid, np.float32("nan")).array
-    missing = None
-    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-        missing = ~finite
     hounsfield = is_hounsfield(image) and (like is None or like.hounsfield)
     mean, deviation = _moments(array[points])
     if hounsfield:
@@ -62,11 +60,11 @@ def standardise(
     else:
         gain = (like.deviation if like else _DEVIATION) / (deviation or 1)
         offset = (like.mean if like else _MEAN) - gain * mean
-    darkest = AIR if hounsfield else -np.inf
-    if missing is not None and not hounsfield:
-        darkest = float(array[finite].min()) if finite.any() else 0.0
-    for plane, out_plane in zip(np.array_split(array, 8), np.array_split(out, 8), strict=True):
-        _quantise(np.ascontiguousarray(plane, np.float32).ravel(), darkest, gain, offset, out_plane.ravel())
+    missing = None
+    if _quantised(array, AIR if hounsfield else -np.inf, gain, offset, out):
+        missing = ~np.isfinite(array)
+        if not hounsfield:
+            _quantised(array, 0.0 if missing.all() else float(array[~missing].min()), gain, offset, out)
     return Scale(hounsfield, gain * mean + offset, gain * deviation or _DEVIATION), missing
 
 
@@ -79,16 +77,33 @@ def _moments(samples: Array) -> tuple[float, float]:
     return float(clipped.mean()), float(clipped.std() or samples.std(dtype=float))
 
 
+def _quantised(array: Array, darkest: float, gain: float, offset: float, out: Array) -> int:
+    """Returns the number of values that are not finite. numpy is slow to reverse rows, so the kernel does."""
+    backward, count = array.strides[2] < 0, 0
+    array, planes = array[..., :: -1 if backward else 1], 1 + _SLAB // array[0].size
+    for z in range(0, len(array), planes):
+        slab = np.ascontiguousarray(array[z : z + planes], np.float32)
+        count += _quantise(slab, backward, darkest, gain, offset, out[z : z + planes])
+    return count
+
+
 @kernel
-def _quantise(values: f32_1d, darkest: float, gain: float, offset: float, out: i16_1d) -> None:
+def _quantise(values: f32_3d, backward: bool, darkest: float, gain: float, offset: float, out: i16_3d) -> int:
     floor, slope, intercept, most = (
         np.float32(darkest),
         np.float32(gain),
         np.float32(offset),
         np.float32(32767),
     )
-    for v in range(values.size):
-        value = values[v] if (floor < values[v]) & (values[v] < np.float32(np.inf)) else floor
-        value = value * slope + intercept
-        value = most if value > most else -most if value < -most else value
-        out[v] = np.int32(np.rint(value))
+    count, last = np.int32(0), values.shape[2] - 1
+    for z in range(values.shape[0]):
+        for y in range(values.shape[1]):
+            row, out_row = values[z, y], out[z, y]
+            for x in range(row.size):
+                value = row[np.uint64(last - x if backward else x)]
+                finite = abs(value) < np.float32(np.inf)
+                count = np.int32(count + (not finite))
+                value = (value if finite & (floor < value) else floor) * slope + intercept
+                value = most if value > most else -most if value < -most else value
+                out_row[x] = np.int32(np.rint(value))
+    return int(count)

@@ -87,6 +87,9 @@ class Grid:
         Raises AtlasfuseError, speaking of `name` and `reference`, if the lattices differ.
         """
         exact = np.linalg.solve(other.affine, self.affine)
+        whole = np.rint(exact)
+        if np.abs(exact - whole).max() < 1e-9 and np.abs(whole[:3, :3]).sum() == 3:  # as is usual
+            return whole.astype(np.int64)
         mapping = np.zeros((4, 4), np.int64)
         mapping[:, 3] = np.rint(exact[:, 3])
         for mine, theirs in zip(self.anatomical_axes, other.anatomical_axes, strict=True):

@@ -10,6 +10,7 @@ from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import unify
 from atlasfuse.core.selection import without
 from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.core.volume import Volume, bounding_box
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.quality.headers import check_sides
 from atlasfuse.runtime.workers import Workers
@@ -60,7 +61,10 @@ def _in_one_atlas(segmentations: Sequence[Segmentation]) -> dict[int, str]:
 
 
 def _trimmed(segmentation: Segmentation) -> Segmentation:
-    return replace(segmentation, layers=tuple(layer.trimmed() for layer in segmentation.layers))
+    """Copies of the boxes around the labels, in the cases' orientation: numpy is slow on a flipped view."""
+    boxed = (layer.crop(bounding_box(layer.array) or (slice(0, 1),) * 3) for layer in segmentation.layers)
+    turned = (layer.on(layer.grid.canonical()) for layer in boxed)
+    return replace(segmentation, layers=tuple(Volume(layer.array.copy(), layer.grid) for layer in turned))
 
 
 def _labelled(segmentation: Segmentation) -> bool:

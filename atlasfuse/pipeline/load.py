@@ -95,9 +95,10 @@ def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
         planes, across = np.moveaxis(whole.array, axis, 0)[side], tuple({0, 1, 2} - {axis})
         if min(planes.shape[1:]) > 1:
             for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
-                codes = case.codes.take(i, axis + 1)
+                codes = np.moveaxis(case.codes, axis + 1, 0)[i]
                 blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
-                labelled[axis] |= blank[axis, i] and ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
+                if blank[axis, i] and not labelled[axis] and codes.any():
+                    labelled[axis] = ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
         if blank[axis, : len(planes)].all():  # a drawing, not a scan
             blank[axis] = labelled[axis] = False
     return blank if labelled.any() else None
