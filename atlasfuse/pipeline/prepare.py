@@ -55,6 +55,8 @@ class Prepared:
 def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
     """All of a recipe that decides what is loaded: whose images, and the margin in voxels."""
     wanted = {recipe.images, *(stage.images for stage in recipe.stages)}
+    if inputs.target and any(recipe.settings(stage).get("edge_sensitivity") for stage in recipe.stages):
+        wanted.add("target")  # the MRF can do without one
     images = "all" if "all" in wanted else "+".join(sorted(wanted - {"none"}))
     if not inputs.target and not inputs.atlases:
         return images, ()
