@@ -1,4 +1,4 @@
-"""Thousands of tiny targets through Slurm, with `batch` killed and restarted; and how planning grows.
+"""A thousand tiny targets through Slurm, with `batch` killed and restarted; and how planning grows.
 
 usage: python benchmarks/cohort.py [TARGETS]
 
@@ -90,7 +90,7 @@ def growth(count):
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 2000
+    count = int(sys.argv[1]) if sys.argv[1:] else 1000
     shown = shutil.which("scontrol") and subprocess.run(
         ["scontrol", "show", "config"], capture_output=True, text=True
     )

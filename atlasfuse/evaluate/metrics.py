@@ -95,7 +95,7 @@ def measure(
     workers = workers or Workers(1)
     grid = _slice_first(truth.grid.canonical())
     flat = grid.shape[0] == 1 and result.grid.box_in(grid)[0] == slice(0, 1)
-    meter = functools.cache(functools.partial(SurfaceMeter, grid.affine[:3, :3], flat, convention))
+    meter = functools.partial(_meter, tuple(grid.affine[:3, :3].flat), flat, convention)
     found, true = workers.map(lambda segmentation: structure_runs(segmentation, grid), (result, truth))
     listed = [label for side in (result, truth) if side.named for label in side.structures]
     names = {label: s.name for side in (result, truth) for label, s in side.structures.items()}
@@ -149,6 +149,12 @@ def check_settings(convention: str, tolerance: float | None) -> None:
         raise UsageError(f"there is no convention {convention!r}. Choose from {', '.join(CONVENTIONS)}.")
     if tolerance is not None and not 0 <= tolerance <= 1000:
         raise UsageError(f"--tolerance: {tolerance} is not a distance from 0 to 1000 mm.")
+
+
+@functools.lru_cache(64)
+def _meter(axes: tuple[float, ...], flat: bool, convention: str, tolerance: float) -> SurfaceMeter:
+    """The cases of a cohort often share one."""
+    return SurfaceMeter(np.reshape(axes, (3, 3)), flat, convention, tolerance)
 
 
 def _slice_first(grid: Grid) -> Grid:

@@ -61,13 +61,11 @@ def describe_derivative(folder: Path, outcomes: Sequence[Outcome], others: Itera
     write_text(ignore, "".join(f"{line}\n" for line in dict.fromkeys(lines)))
 
     table = folder / "dseg.tsv"
-    given = {row["index"]: row for row in read_table(table, ("index", "name"))} if table.exists() else {}
+    earlier = read_table(table, ("index", "name")) if table.exists() and table.stat().st_size else []
+    rows: dict[str, dict[str, str]] = {row["index"]: row for row in earlier}
     names = {row["label"]: row["name"] for each in outcomes for row in each.structures if row["label"]}
-    rows: dict[str, dict[str, str]] = {**given}
     for label, name in names.items():
         row = rows.setdefault(str(label), {"index": str(label), "name": ""})
         row["name"] = name or row["name"] or f"Label_{label}"
-    columns = dict.fromkeys(
-        ["index", "name", *(column for row in given.values() for column in row if column)]
-    )
+    columns = dict.fromkeys(["index", "name", *(column for row in earlier for column in row if column)])
     write_table(table, [*columns], [rows[index] for index in sorted(rows, key=lambda i: (len(i), i))])

@@ -23,6 +23,7 @@ COLUMNS = (
     "reasons",
 )
 STATUSES = "failed", "pending", "outdated", "removed", "done", "edited"  # in the summary's order
+_PENDING = "batch has not finished it."
 _LAPSED = {
     "removed": "its scan is no longer among the targets.",
     "outdated": "its scan has changed since it was labelled. Run batch on it again.",
@@ -59,7 +60,7 @@ def list_results(folder: Path) -> list[Outcome]:
             outcomes.append(Outcome(record.name, lapsed, _LAPSED[lapsed], target))
         elif state.get("error") or state.get("pending"):
             status = "failed" if state.get("error") else "pending"
-            outcomes.append(Outcome(record.name, status, state.get("error") or "", target))
+            outcomes.append(Outcome(record.name, status, state.get("error") or _PENDING, target))
         else:
             outcomes.append(_outcome(record.name, labels or folder / record.name, target))
     outcomes += [_outcome(name, path, ()) for name, path in written.items() if name not in claimed]
@@ -116,11 +117,16 @@ def warn_if_mixed(outcomes: Sequence[Outcome]) -> None:
     """Volumes that were made in different ways differ, which statistics would take for an effect."""
 
     def way(provenance: dict[str, Any]) -> dict[str, Any]:
-        inputs = provenance.get("inputs", {})
-        # Atlases that came registered are each target's own.
-        atlases = sorted(a["name"] for a in inputs.get("atlases", ()) if "registration" in provenance)
-        facts = {"atlases": (atlases, inputs.get("library", {}).get("checksum"))}
-        return facts | {key: provenance.get(key) for key in ("version", "options")}
+        inputs, registration = provenance.get("inputs", {}), provenance.get("registration", {})
+        # Atlases that came registered are each target's own, and so are an animal's default lengths.
+        atlases = sorted(atlas["name"] for atlas in inputs.get("atlases", ()) if registration)
+        options = provenance.get("options", {})
+        options = options.get("method") if "unit_mm" in options else options
+        return {
+            "version": provenance.get("version"),
+            "atlases": (atlases, inputs.get("library", {}).get("checksum")),
+            "options": (options, registration.get("resolution"), bool(registration.get("mirror"))),
+        }
 
     ways = [(each.name, way(each.provenance)) for each in outcomes if each.status == "done"]
     for name, own in ways:

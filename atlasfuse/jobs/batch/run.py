@@ -49,7 +49,7 @@ def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, work
 
         log.info("%s shows the cohort.", write_batch_page(batch.outputs.report, outcomes, workers))
     _remark(batch, outcomes, {case.name for case in cases})
-    errors = {each.name: each.message or each.status for each in outcomes if not each.valid}
+    errors = {each.name: each.message for each in outcomes if not each.valid}
     raise_failures(cases, errors, f" The others are complete; see {batch.summary}.")
     log.info("All are labelled. %s lists the structures, worst first.", batch.summary)
 

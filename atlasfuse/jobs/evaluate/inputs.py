@@ -154,7 +154,7 @@ def _batch_results(folder: Path) -> tuple[set[Path] | None, dict[str, str]]:
         return None, {}
     outcomes = list_results(folder)
     lapsed = {
-        name: each.message or "batch has not finished it."
+        name: each.message
         for each in outcomes
         if any(map(states.get(each.name, {}).get, ("lapsed", "error", "pending")))
         for name in (each.name, stem(Path(states[each.name].get("output", each.name))))
