@@ -113,7 +113,7 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
     """
     recipe = take_recipe(options)
     from atlasfuse.jobs.batch import run as job
-    from atlasfuse.jobs.batch.executors import Executor, Local
+    from atlasfuse.jobs.batch.executors import Local
     from atlasfuse.jobs.batch.plan import plan
     from atlasfuse.jobs.batch.scheduler import Scheduler
     from atlasfuse.jobs.batch.slurm import Slurm
@@ -131,7 +131,7 @@ def batch(workers: Workers, executor: str, jobs: int | None, dry_run: bool, **op
     request = Batch(
         paths=paths, recipe=recipe, outputs=outputs, alignment=alignment, filters=filters, **options
     )
-    runner: Executor = Local(workers.threads, jobs)
+    runner: Local | Slurm = Local(workers.threads, jobs)
     if executor == "slurm":
         given = click.get_current_context().params["threads"]
         resources = {"cpus": str(given or 2), **resources}

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from atlasfuse.cli.common import PATH, combined, command
+from atlasfuse.cli.common import PATH, Decorator, combined, command
 from atlasfuse.cli.options import naming_options, selection_options, take
 from atlasfuse.errors import log
 from atlasfuse.evaluate.columns import CONVENTIONS, DEFAULT_TOLERANCE
@@ -15,6 +15,12 @@ folders_option = click.option(
     default="auto",
     help="Whether a folder's files are cases or the masks of one case.  [default: told from the files]",
 )
+
+
+def outputs_option(text: str) -> Decorator:
+    return click.option("-o", "--output", "outputs", type=PATH, multiple=True, metavar="FILE", help=text)
+
+
 scoring_options = combined(
     click.option(
         "--convention",
@@ -43,15 +49,7 @@ scoring_options = combined(
 @command
 @click.argument("results", type=PATH, nargs=-1, required=True, metavar="RESULT...")
 @click.argument("truth", type=PATH)
-@click.option(
-    "-o",
-    "--output",
-    "outputs",
-    type=PATH,
-    multiple=True,
-    metavar="FILE",
-    help="A .csv, .json or .html in place of the table on the terminal; repeat for several.",
-)
+@outputs_option("A .csv, .json or .html in place of the table on the terminal; repeat for several.")
 @click.option("--target", type=PATH, metavar="IMAGE", help="The scan, or a folder of them, for the pictures.")
 @folders_option
 @scoring_options

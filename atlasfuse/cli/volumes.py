@@ -4,21 +4,15 @@ from typing import Any
 import click
 
 from atlasfuse.cli.common import PATH, command
-from atlasfuse.cli.evaluate import folders_option
+from atlasfuse.cli.evaluate import folders_option, outputs_option
 from atlasfuse.cli.options import naming_options, selection_options, take
 from atlasfuse.runtime.workers import Workers
 
 
 @command
 @click.argument("labels", type=PATH, nargs=-1, required=True)
-@click.option(
-    "-o",
-    "--output",
-    "outputs",
-    type=PATH,
-    multiple=True,
-    metavar="FILE",
-    help="A .csv or .tsv in place of CSV on the terminal, or .html for the cohort page; may be repeated.",
+@outputs_option(
+    "A .csv or .tsv in place of CSV on the terminal, or .html for the cohort page; may be repeated."
 )
 @folders_option
 @naming_options

@@ -7,20 +7,7 @@ from atlasfuse.evaluate.cohort import COMPARED, Cohort, Origin, Row, Spread
 from atlasfuse.evaluate.columns import METRICS
 from atlasfuse.report import tables
 from atlasfuse.report.findings import cautions, remarks, some
-from atlasfuse.report.page import (
-    Html,
-    bullets,
-    cards,
-    figure,
-    folded,
-    join,
-    key,
-    note,
-    page,
-    section,
-    table,
-    tag,
-)
+from atlasfuse.report.page import Html, bullets, cards, figure, folded, key, note, page, section, table, tag
 from atlasfuse.report.pictures import Contour, three_planes
 from atlasfuse.report.plots import bland_altman, box_plot
 
@@ -75,7 +62,7 @@ def evaluation_report(cohort: Cohort, figures: Sequence[tuple[Row, Html]], comma
             note(_MEANS),
             bullets(remarks(cohort)),
             by_structure,
-            join(tag("h3", "To use the best method"), tag("pre", command)) if command else "",
+            *((tag("h3", "To use the best method"), tag("pre", command)) if command else ()),
         ),
         *(statistics + worst if len(cohort.cases) > 1 else worst + statistics),
         section("What made the results", *(_origins(cohort, method) for method in cohort.ranking)),
@@ -183,9 +170,7 @@ def _worst(cohort: Cohort, figures: Sequence[tuple[Row, Html]]) -> Iterator[Html
     for (method, case, structure), planes in figures:
         numbers = [f"{METRICS[m].title} {METRICS[m].text(structure.values[m])}" for m in ("dice", "hd95")]
         facts = [case, *[method] * (len(cohort.results) > 1), *numbers]
-        status = (
-            "" if structure.status == "ok" else f" ({'invented' if structure.invented else structure.status})"
-        )
+        status = f" ({'invented' if structure.invented else structure.status})" * (structure.status != "ok")
         yield figure(tag("b", structure.title, status), " · ", " · ".join(facts), planes=planes)
 
 

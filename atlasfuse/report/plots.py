@@ -58,31 +58,24 @@ def bland_altman(
 
     parts = [
         tag("text", title, x=left, y=14, font_weight=600, font_size=13),
-        tag(
-            "text", "mean of result and truth, ml", x=(left + right) / 2, y=bottom + 28, text_anchor="middle"
-        ),
+        tag("text", "mean of both, ml", x=(left + right) / 2, y=bottom + 28, text_anchor="middle"),
         tag("text", "result - truth, ml", transform="translate(11 112) rotate(-90)", text_anchor="middle"),
         *(tag("text", f"{tick:g}", x=x(tick), y=bottom + 14, text_anchor="middle") for tick in across),
     ]
+
+    def line(value: float, **style: object) -> Html:
+        return tag("line", x1=left, x2=right, y1=y(value), y2=y(value), **style)
+
     for tick in up:
-        parts.append(
-            tag("line", x1=left, x2=right, y1=y(tick), y2=y(tick), stroke=_GRID if tick else "#8794a3")
-        )
+        parts.append(line(tick, stroke=_GRID if tick else "#8794a3"))
         parts.append(tag("text", f"{tick:g}", x=left - 6, y=y(tick) + 4, text_anchor="end"))
     bias = y(agreement.bias_ml)
     for side, value in zip((1, 0, -1), sorted([agreement.bias_ml, *agreement.limits_ml]), strict=True):
-        dashes = "5 3" if side else None
-        parts.append(
-            tag("line", x1=left, x2=right, y1=y(value), y2=y(value), stroke=_INK, stroke_dasharray=dashes)
-        )
         apart = bias + side * max(abs(y(value) - bias), 12)  # the texts do not overlap where the lines do
-        parts.append(
-            tag("text", f"{'limit' if side else 'bias'} {size_text(value)}", x=right + 5, y=apart + 4)
-        )
-    for case, (mean, difference) in points.items():
-        parts.append(
-            tag("circle", tag("title", case), cx=x(mean), cy=y(difference), r=2.8, fill_opacity=0.55)
-        )
+        text = tag("text", f"{'limit' if side else 'bias'} {size_text(value)}", x=right + 5, y=apart + 4)
+        parts += line(value, stroke=_INK, stroke_dasharray="5 3" if side else None), text
+    for case, (mean, change) in points.items():
+        parts.append(tag("circle", tag("title", case), cx=x(mean), cy=y(change), r=2.8, fill_opacity=0.55))
     return _plot(f"Bland-Altman plot of {title}", bottom + 36, parts)
 
 

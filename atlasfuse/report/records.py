@@ -22,18 +22,9 @@ def records(cohort: Cohort) -> list[list[Any]]:
     """The values of COLUMNS for each method, case and structure. What is undefined is None."""
     return [
         [
-            case,
-            s.label,
-            s.name,
-            s.status,
-            *map(_rounded, s.values.values()),
-            method,
-            cohort.convention,
-            tolerance_of(s.criterion, cohort.tolerance),
-            s.invented,
-            " ".join(s.empty),
-            s.passed,
-            " ".join(s.failures),
+            *(case, s.label, s.name, s.status, *map(_rounded, s.values.values())),
+            *(method, cohort.convention, tolerance_of(s.criterion, cohort.tolerance)),
+            *(s.invented, " ".join(s.empty), s.passed, " ".join(s.failures)),
         ]
         for method, case, s in cohort.rows()
     ]

@@ -255,6 +255,12 @@ def test_an_opinions_numbers_are_not_guessed_from_the_names_of_the_atlases():
     assert np.mean(open_image(OUT / "q.nii.gz").read().array[truth == 1] == 1) > 0.8
 
 
+def test_another_format_adds_no_second_row():
+    batch()
+    batch("--format", "bids")
+    assert [each.labels.name for each in list_results(OUT)] == ["sub-p_dseg.nii.gz", "sub-q_dseg.nii.gz"]
+
+
 def test_files_given_for_folders_are_refused():
     assert "is one scan" in batch("--targets", "targets/images/p.nii.gz", status=2)
     for option in ("-o", "labels.nii.gz"), ("--report", "report.html"):

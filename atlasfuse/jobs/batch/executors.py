@@ -1,4 +1,4 @@
-"""What runs a batch's tasks, and the executor that does so in local processes."""
+"""Runs a batch's tasks in local processes."""
 
 from __future__ import annotations
 
@@ -14,23 +14,17 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.jobs.batch.task import Task
 from atlasfuse.pipeline.memory import likely_memory
 from atlasfuse.runtime.limits import available_memory
 
-# Each task as it ends, with what to say if it is not done and its record has no error.
+# Each task as it ends, and what to say if it is not done but recorded no error. Closing stops the others.
 Endings = Generator[tuple[Task, str], None, None]
 
 # For a worker to unwind. The exception that a signal raises is lost if it lands in a finaliser.
 _GRACE_SECONDS = 10
-
-
-class Executor(Protocol):
-    def run(self, tasks: Sequence[Task]) -> Endings:
-        """Closing the generator stops the tasks that have not ended."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     shared = replace(batch.paths, mask=None, exclude=(), opinion=None)
     common = (replace(shared, channel_labels=None) if batch.paths.opinion else shared).open()
     listing = list_batch(batch, common)
-    listed, registered = listing.requests, listing.registered
+    listed, registered = listing.targets, listing.registered
     own_mask, own_opinion = mask_finder(batch, listed), opinion_finder(batch.paths.opinion)
     if registered and batch.alignment != Alignment():
         raise UsageError(
@@ -83,7 +83,8 @@ def plan(batch: Batch, workers: Workers, *, save: bool) -> list[BatchCase]:
     common_digest = digest_of(common.atlases) if common.atlases else None
 
     def examine(name: str) -> BatchCase:
-        case = BatchCase(name, listed[name], batch.outputs_of(name), alignment)
+        paths = replace(batch.paths, target=listed[name], atlases=listing.sets.get(name, shared.atlases))
+        case = BatchCase(name, paths, batch.outputs_of(name), alignment)
         read.extend(case.paths.target)
         with _failing(case):
             if name in listing.problems:
@@ -174,7 +175,7 @@ def _assign(case: BatchCase, task: Task, taken: Mapping[Any, Record]) -> None:
     if not case.done and not case.outputs.force and record and record.get("scan", case.scan) == case.scan:
         output = task.record.relative(case.outputs.output)
         labels = task.record.folder / record.get("output", output)
-        case.corrected = not record.get("pending") and state_of(labels, case.paths.scan) == "edited"
+        case.corrected = state_of(labels, case.paths.scan) == "edited"
         if case.corrected and record.get("output", output) != output:
             raise AtlasfuseError(f"{labels} was edited. Keep its --format, or give --force to label it anew.")
         case.done = case.corrected and _asks_the_same(task, read_json(provenance_path(labels)))

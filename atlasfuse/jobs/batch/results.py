@@ -54,7 +54,7 @@ def list_results(folder: Path) -> list[Outcome]:
     for record in records(folder):
         state = record.read()
         labels = folder / state["output"] if "output" in state else written.get(record.name)
-        claimed.add(stem(labels) if labels else record.name)
+        claimed |= {record.name, stem(labels) if labels else record.name}  # also in an earlier --format
         target = tuple(Path(os.path.normpath(folder.resolve() / path)) for path in state.get("target", ()))
         if lapsed := state.get("lapsed"):
             outcomes.append(Outcome(record.name, lapsed, _LAPSED[lapsed], target))

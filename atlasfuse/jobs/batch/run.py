@@ -10,10 +10,11 @@ from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.io.outputs import provenance_path, read_json
 from atlasfuse.io.tables import format_table
 from atlasfuse.jobs.batch.derivative import describe_derivative
-from atlasfuse.jobs.batch.executors import Executor
+from atlasfuse.jobs.batch.executors import Local
 from atlasfuse.jobs.batch.plan import BatchCase
 from atlasfuse.jobs.batch.records import STATE
 from atlasfuse.jobs.batch.results import Outcome, list_results, warn_if_mixed, write_summary
+from atlasfuse.jobs.batch.slurm import Slurm
 from atlasfuse.jobs.batch.targets import Batch
 from atlasfuse.runtime.workers import Workers
 
@@ -21,7 +22,7 @@ _REPEATS = 3  # of one warning, after which it is only counted
 _MOST_FAILURES = 20  # in the last message
 
 
-def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Executor, workers: Workers) -> None:
+def run_batch(batch: Batch, cases: Sequence[BatchCase], executor: Local | Slurm, workers: Workers) -> None:
     """Run the cases that are not up to date, write the summary, and raise AtlasfuseError if any failed."""
     tasks = [case.task for case in cases if case.task and not case.done]
     log.info("%d of %d target(s) are up to date.", sum(case.done for case in cases), len(cases))

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -41,13 +41,17 @@ class Filters:
 
 
 @dataclass(frozen=True)
-class Study:
+class Listing:
+    """The targets of a batch, by name."""
+
     targets: dict[str, tuple[Path, ...]]
-    problems: dict[str, str]  # of targets whose channels are missing or in doubt
-    channels: tuple[int, ...]  # of the atlases, in the order of the targets'
+    registered: bool = False  # are the atlases on the targets already?
+    sets: dict[str, Path] = field(default_factory=dict)  # of targets that have their own atlases
+    problems: dict[str, str] = field(default_factory=dict)  # where channels are missing or in doubt
+    channels: tuple[int, ...] | None = None  # of the atlases, in the order of the targets'
 
 
-def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set: Path | None) -> Study:
+def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set: Path | None) -> Listing:
     """A target for each scan of the first channel, and so for each run."""
     scans = bids.scans_of(root)
     if not scans:
@@ -65,7 +69,7 @@ def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set
             scans = [scan for scan in scans if scan.entities.get(key) in labels]
             if absent := sorted(labels - {scan.entities[key] for scan in scans}):
                 raise AtlasfuseError(f"{root} has no scan of {key}-{absent[0]}. Check --{option}.")
-    study, without = Study({}, {}, tuple(selectors)), []
+    study, without = Listing({}, channels=tuple(selectors)), []
     for session in bids.by_frame(scans).values():
         choices = {each: [scan for scan in session if scan.fits(each)] for each in selectors.values()}
         leading = next(filter(None, choices.values()), [])
@@ -82,7 +86,7 @@ def read_study(root: Path, filters: Filters, atlases: Sequence[Atlas], atlas_set
     return study
 
 
-def _add(study: Study, first: File, choices: dict[str, list[File]]) -> None:
+def _add(study: Listing, first: File, choices: dict[str, list[File]]) -> None:
     name, files = stem(first.path), []
     if name in study.targets:
         study.problems[name] = f"{study.targets[name][0]} and {first.path} have one name. Remove one."

@@ -19,7 +19,7 @@ from atlasfuse.io.paths import entries, extension, stem
 from atlasfuse.io.volumes import open_image, open_stack
 from atlasfuse.jobs.batch.derivative import check_derivative, labels_path
 from atlasfuse.jobs.batch.records import STATE
-from atlasfuse.jobs.batch.study import Filters, read_study
+from atlasfuse.jobs.batch.study import Filters, Listing, read_study
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.save import OutputPaths
 from atlasfuse.register.settings import Alignment
@@ -66,14 +66,6 @@ class Batch:
         return replace(self.outputs, **paths)
 
 
-@dataclass(frozen=True)
-class Listing:
-    requests: dict[str, Request]
-    registered: bool  # are the atlases on the targets already?
-    problems: dict[str, str] = field(default_factory=dict)
-    channels: tuple[int, ...] | None = None  # of the atlases, if not all are used
-
-
 def list_batch(batch: Batch, common: Inputs) -> Listing:
     """`common` is what all targets share."""
     if extension(batch.targets) and batch.targets.is_file():
@@ -95,16 +87,13 @@ def list_batch(batch: Batch, common: Inputs) -> Listing:
             )
         if is_study:
             study = read_study(batch.targets, batch.filters, common.atlases, batch.paths.atlases)
-            requests = {name: replace(batch.paths, target=files) for name, files in study.targets.items()}
-            return Listing(requests, batch.registered, study.problems, study.channels)
-        targets = list_targets(batch.targets, channels=len(common.atlases[0].images))
-        requests = {name: replace(batch.paths, target=files) for name, files in targets.items()}
-        return Listing(requests, batch.registered)
+            return replace(study, registered=batch.registered)
+        return Listing(list_targets(batch.targets, channels=len(common.atlases[0].images)), batch.registered)
     if not (folders := registered_cases(batch.targets)):
         raise UsageError("there are no atlases. Give --atlases SET, or --atlas IMAGE LABELS for each.")
     log.info("Taking %s as cases whose atlases are registered already.", batch.targets)
-    scans = {folder: case_files(folder)[0] or [folder / "target.nii.gz"] for folder in folders}
-    return Listing({f.name: replace(batch.paths, target=own, atlases=f) for f, own in scans.items()}, True)
+    scans = {folder.name: tuple(case_files(folder)[0] or [folder / "target.nii.gz"]) for folder in folders}
+    return Listing(scans, True, {folder.name: folder for folder in folders})
 
 
 def mask_finder(batch: Batch, names: Iterable[str]) -> Callable[[Path, str], Path]:

@@ -51,18 +51,14 @@ class Pairing:
         if results and ours[0] and not any(ours[1:]):
             log.warning("The truth is a result of atlasfuse, and the result is not. Is the truth given last?")
         image = self._attempt(lambda: open_image(target)) if target else None
-        true = self._attempt(
-            lambda: open_truth(self.opener(truth), results.values(), image.grid if image else None)
-        )
+        grid = image.grid if image else None
+        true = self._attempt(lambda: open_truth(self.opener(truth), results.values(), grid))
         if true is None:
             return
         if image:
             image = self._attempt(partial(_on_grid, image, true))
-        opened = {
-            method: source
-            for method, path in results.items()
-            if (source := self._attempt(partial(self._result, path, true)))
-        }
+        tried = {m: self._attempt(partial(self._result, path, true)) for m, path in results.items()}
+        opened = {method: source for method, source in tried.items() if source}
         check_sides([true, *opened.values()])
         self.trials.append(Trial(case, true, opened, image))
 
