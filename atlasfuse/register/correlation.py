@@ -12,6 +12,7 @@ from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import (
     LANES,
     Vector,
+    fold,
     if_equal,
     if_greater,
     inverse_root,
@@ -44,29 +45,49 @@ def _to_nodes(array: Array, part: int, planes: Any, rows: Any, x: int, vector: V
 
 
 @step
+def _gather(row: Array, rows: Rows, z: int, y: int, halved: bool, sums: Array) -> None:
+    """Add a span of each line of `row` to the nodes around it, and clear it.
+
+    The lines start with a vector of zeros. With `halved`, every second voxel along them has a node.
+    """
+    planes, lines = between(rows.z[z], sums.shape[1]), between(rows.y[y], sums.shape[2])
+    start, stop, half = rows.spans[z, y, 0], rows.spans[z, y, 1], splat(0.5, LANES)
+    for part in range(sums.shape[0] * (start < stop)):
+        if halved:
+            for node in range(start // (2 * LANES) * LANES, stop // 2 + 1, LANES):
+                x = LANES + 2 * node
+                first = load(row, (part, x), LANES) + load(row, (part, x - 1), LANES)
+                second = load(row, (part, x + LANES), LANES) + load(row, (part, x + LANES - 1), LANES)
+                _to_nodes(sums, part, planes, lines, node, half * fold(first, second))
+        for x in range(start, stop, LANES):
+            if not halved:
+                _to_nodes(sums, part, planes, lines, x, load(row, (part, LANES + x), LANES))
+            store(row, (part, LANES + x), splat(0, LANES))
+
+
+@step
 def _or_else(vector: Vector, otherwise: Vector) -> Vector:
     """Replaces NaN."""
     return if_equal(vector, vector, vector, otherwise)
 
 
 @kernel
-def add_moments(fixed: f32_3d, moving: f32_3d, rows: Rows, sums: f32_4d) -> None:
-    """Add up 1, f, m, ff, mm and fm where both images have a value, for each plane and row of nodes."""
+def add_moments(fixed: f32_3d, moving: f32_3d, rows: Rows, halved: bool, row: f32_2d, sums: f32_4d) -> None:
+    """At each node, add up 1, f, m, ff, mm and fm where both images have a value. `row` is scratch."""
     zero, one = splat(0, LANES), splat(1, LANES)
     for z in range(fixed.shape[0]):
-        planes = between(rows.z[z], sums.shape[1])
         for y in range(fixed.shape[1]):
-            lines = between(rows.y[y], sums.shape[2])
             for x in range(rows.spans[z, y, 0], rows.spans[z, y, 1], LANES):
                 f, m = load(fixed, (z, y, x), LANES), load(moving, (z, y, x), LANES)
                 both = f * m
                 f, m = if_equal(both, both, f, zero), if_equal(both, both, m, zero)
-                _to_nodes(sums, 0, planes, lines, x, if_equal(both, both, one, zero))
-                _to_nodes(sums, 1, planes, lines, x, f)
-                _to_nodes(sums, 2, planes, lines, x, m)
-                _to_nodes(sums, 3, planes, lines, x, f * f)
-                _to_nodes(sums, 4, planes, lines, x, m * m)
-                _to_nodes(sums, 5, planes, lines, x, f * m)
+                store(row, (0, LANES + x), if_equal(both, both, one, zero))
+                store(row, (1, LANES + x), f)
+                store(row, (2, LANES + x), m)
+                store(row, (3, LANES + x), f * f)
+                store(row, (4, LANES + x), m * m)
+                store(row, (5, LANES + x), f * m)
+            _gather(row, rows, z, y, halved, sums)
 
 
 @kernel
@@ -97,12 +118,15 @@ def derive(
 
 
 @kernel
-def add_forces(fixed: f32_3d, framed: f32_3d, rows: Rows, terms: f32_4d, forces: f32_4d) -> None:
-    """Add up the derivative times the moving image's gradient, for each plane and row of nodes.
+def add_forces(
+    fixed: f32_3d, framed: f32_3d, rows: Rows, terms: f32_4d, halved: bool, row: f32_2d, forces: f32_4d
+) -> None:
+    """At each node, add up the derivative times the moving image's gradient.
 
     `framed` is the moving image between two planes of NaN, and each of its rows ends in NaN.
     """
     zero, half, last = splat(0, LANES), splat(0.5, LANES), fixed.shape[1] - 1
+    plane, width = fixed.shape[1] * fixed.shape[2], fixed.shape[2]
     for z in range(fixed.shape[0]):
         planes = between(rows.z[z], forces.shape[1])
         for y in range(fixed.shape[1]):
@@ -115,12 +139,11 @@ def add_forces(fixed: f32_3d, framed: f32_3d, rows: Rows, terms: f32_4d, forces:
                 pull = half * multiply_add(
                     from_nodes(terms, 0, planes, lines, x), load(fixed, (z, y, x), LANES), pull
                 )
-                at = ((z + 1) * fixed.shape[1] + y) * fixed.shape[2] + x
-                plane, row = fixed.shape[1] * fixed.shape[2], fixed.shape[2]
+                at = (z + 1) * plane + y * width + x
                 for axis, (back, on) in enumerate(
-                    ((plane, plane), (row * int(y > 0), row * int(y < last)), (1, 1))
+                    ((plane, plane), (width * (y > 0), width * (y < last)), (1, 1))
                 ):
-                    slope = _or_else(load(framed, (0, 0, at + on), LANES), m) - _or_else(
-                        load(framed, (0, 0, at - back), LANES), m
-                    )
-                    _to_nodes(forces, axis, planes, lines, x, _or_else(pull * slope, zero))
+                    ahead = _or_else(load(framed, (0, 0, at + on), LANES), m)
+                    behind = _or_else(load(framed, (0, 0, at - back), LANES), m)
+                    store(row, (axis, LANES + x), _or_else(pull * (ahead - behind), zero))
+            _gather(row, rows, z, y, halved, forces)

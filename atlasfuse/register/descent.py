@@ -65,9 +65,10 @@ class Level:
         self.basis = self.matrix[:3, :3] * stride
         self.rows = all_rows(self.to_nodes, lattice.shape)
         self._narrow_rows(stride)
-        widen = widening(self.to_nodes, nodes[2], width)
-        self.widen, self.narrow = [None, None, Band.of(widen)], [None, None, Band.of(widen.T)]
-        self.wide = aligned((6, *nodes[:2], width))
+        self.widen = [None, None, Band.of(widening(self.to_nodes, nodes[2], width))]
+        self.halved, self.row = bool(stride[2] == 2), aligned((6, LANES + 2 * nodes[2]))
+        # Kept from step to step, for fresh pages would cost more than the sums.
+        self.sums, self.pulls = aligned((6, *nodes)), aligned((3, *nodes))
         # Along an axis with a node on every voxel, the window needs the neighbouring nodes.
         self.window = np.where(
             stride > 1, WINDOW[not last], np.minimum(0.7 * lattice.edge / lattice.spacing, 0.7)
@@ -96,23 +97,24 @@ class Level:
 
     def forces(self, shifts: Array) -> Array:
         """The derivative of the squared correlations by a step of each node along each axis, in voxels."""
-        mapping, pulls = self._mapping(shifts), []
+        mapping, pulls = self._mapping(shifts), self.pulls
+        pulls[...] = 0
         for channel in range(len(self.images)):
             terms = self._derive(self._moments(channel, mapping), (1, 0))[1]
             terms = filtered(smoothed(terms, self.window), self.widen)
-            self.wide[:3] = 0
-            add_forces(self.fixed[channel], self.framed[channel], self.rows, terms, self.wide[:3])
-            pulls.append(filtered(self.wide[:3], self.narrow))
-        return sum(pulls[1:], pulls[0])
+            add_forces(
+                self.fixed[channel], self.framed[channel], self.rows, terms, self.halved, self.row, pulls
+            )
+        return pulls
 
     def _mapping(self, shifts: Array) -> Mapping:
         return Mapping(self.matrix, self.basis, filtered(shifts, self.widen), self.rows)
 
     def _moments(self, channel: int, mapping: Mapping) -> Array:
         moving = resample(self.images[channel, None], mapping, self.framed[channel, None, 1:-1])[0]
-        self.wide[...] = 0
-        add_moments(self.fixed[channel], moving, self.rows, self.wide)
-        return smoothed(filtered(self.wide, self.narrow), self.window)
+        self.sums[...] = 0
+        add_moments(self.fixed[channel], moving, self.rows, self.halved, self.row, self.sums)
+        return smoothed(self.sums, self.window)
 
     def _derive(self, sums: Array, gains: tuple[float, float]) -> tuple[float, Array]:
         terms = np.empty_like(sums[:3])

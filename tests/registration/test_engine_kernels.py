@@ -90,16 +90,22 @@ def test_belief_propagation_finds_the_best_shifts_of_a_chain(axis, monkeypatch):
     np.testing.assert_array_equal(found, shifts[list(np.unravel_index(totals.argmax(), totals.shape))])
 
 
-def test_the_force_is_the_derivative_of_the_local_correlations():
-    """Nodes on every second plane and row, and a window of one column each."""
-    random, shape, nodes, noise = np.random.default_rng(0), (5, 7, 16), (3, 4, 16), 1e-3
+@pytest.mark.parametrize(("shape", "halved"), [((5, 7, 16), False), ((3, 5, 48), True)])
+def test_the_force_is_the_derivative_of_the_local_correlations(shape, halved):
+    """Nodes on every second plane and row, and on every column or every second."""
+    strides, random, noise = np.array([2, 2, 1 + halved]), np.random.default_rng(0), 1e-3
+    nodes = shape[0] // 2 + 1, shape[1] // 2 + 1, 16 + 16 * halved
+    row, lattice = np.zeros((6, 16 + 2 * nodes[2]), np.float32), scaling(1 / strides)
     fixed, moving = random.random((2, *shape), np.float32)
     moving[..., -1] = fixed[2, 3, 4] = np.nan
-    importance, rows = random.random(nodes, np.float32), all_rows(scaling(0.5), shape)
-    tents = [interpolation(np.arange(size) / 2, count) for size, count in zip(shape[:2], nodes, strict=False)]
+    importance, rows = random.random(nodes, np.float32), all_rows(lattice, shape)
+    rows.spans[..., 1] -= 1  # the last column, which has no value
+    tents = [interpolation(np.arange(shape[a]) / strides[a], nodes[a]) for a in range(3)]
+
+    order = ["einsum_path", (0, 3), (0, 2), (0, 1)]
 
     def gathered(values):
-        return np.einsum("zyx,zi,yj->ijx", values, *tents)
+        return np.einsum("zyx,zi,yj,xk->ijk", values, *tents, optimize=order)
 
     def merit(moving):
         known = np.isfinite(fixed + moving)
@@ -110,10 +116,11 @@ def test_the_force_is_the_derivative_of_the_local_correlations():
         ).sum() / 2
 
     sums, terms, forces = (np.zeros((parts, *nodes), np.float32) for parts in (6, 3, 3))
-    add_moments(fixed, moving, rows, sums)
+    add_moments(fixed, moving, rows, halved, row, sums)
     found = derive(sums.reshape(6, -1), importance.ravel(), noise, (1, 0), terms.reshape(3, -1))
     assert found == pytest.approx(merit(moving.astype(float)), rel=1e-4)
-    add_forces(fixed, np.pad(moving, [(1, 1), (0, 0), (0, 0)], constant_values=np.nan), rows, terms, forces)
+    framed = np.pad(moving, [(1, 1), (0, 0), (0, 0)], constant_values=np.nan)
+    add_forces(fixed, framed, rows, (terms @ tents[2].T).astype(np.float32), halved, row, forces)
     nudges = 1e-6 * np.eye(moving.size).reshape(-1, *shape)
     derivative = np.reshape(
         [(merit(moving + nudge) - merit(moving - nudge)) / 2e-6 for nudge in nudges], shape
