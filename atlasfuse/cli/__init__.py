@@ -43,5 +43,5 @@ def main() -> None:
     Example:
       atlasfuse demo try-it
     """
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # spares a last search for garbage, which a short run would notice

@@ -13,36 +13,55 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.changes import SPAN, changes
 from atlasfuse.core.distance import signed_distances
 from atlasfuse.core.scores import CODE, LabelScores, group_by, merged, normalised
 from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array, Box, box_around, grow_box, shift_box, union_box
 from atlasfuse.fusion.weights import atlas_weights
-from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.simd import lowest_bit
 from atlasfuse.runtime.jit.types import i32_3d, u16_3d
+
+# A label with a thirtieth of much work, as white matter has, would keep the other threads waiting.
+_LARGE, _FEW, _PARTS = 30, 100_000, 4
 
 
 def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> LabelScores:
     """Scores fall off with the mean distance over about a voxel; costs are eqs. 4 to 6."""
-    region = case.region
-    candidates = region.scored(np.ones(region.codes.size, np.float32))
+    region, workers = case.region, case.workers
     if not region.voxels.size:
-        return candidates
-    shapes = _Shapes(case, atlas_weights(case, weighting, **weight_settings))
-    distances = shapes.mean_distances(candidates.rows, region.codes)
-    rows, codes = shapes.outsiders(np.minimum.reduceat(distances, region.starts[:-1]))
-    parts = [(candidates.rows.astype(np.int32), region.codes, distances)]
-    parts.append((rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)))
-    starts, codes, distances = merged(region.voxels.size, parts, case.workers)
-    excess = distances - np.repeat(np.minimum.reduceat(distances, starts[:-1]), np.diff(starts))
-    softness = np.float32(mean_edge(case.shape, case.spacing))
-    scores = normalised(starts, np.exp(-np.minimum(excess / softness, 60)))
-    atlases = len(case.names)
-    summed = (
-        distances * atlases if weighting == "equal" else distances
-    )  # eq. 4 has a sum, eqs. 5 and 6 a mean
-    costs = (1 + np.tanh(summed / np.float32(2 * case.unit))) / np.float32(2 * atlases)
+        return region.scored(np.empty(0, np.float32))
+    weights, own_rows = workers.together(
+        lambda: atlas_weights(case, weighting, **weight_settings),
+        lambda: np.repeat(np.arange(region.voxels.size, dtype=np.int32), np.diff(region.starts)),
+    )
+    shapes = _Shapes(case, weights)
+    distances = shapes.mean_distances(own_rows, region.codes)
+    least = workers.spans(lambda a, b: _least(region.starts[a : b + 1], distances), region.voxels.size)
+    rows, codes = shapes.outsiders(np.concatenate(least))
+    parts = [
+        (own_rows, region.codes, distances),
+        (rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)),
+    ]
+    starts, codes, distances = merged(region.voxels.size, parts, workers)
+    scores, costs = np.empty_like(distances), np.empty_like(distances)
+    softness, atlases = np.float32(mean_edge(case.shape, case.spacing)), len(case.names)
+
+    def score(a: int, b: int) -> None:
+        own, entries = starts[a : b + 1], slice(starts[a], starts[b])
+        excess = distances[entries] - np.repeat(_least(own, distances), np.diff(own))
+        scores[entries] = normalised(own - own[0], np.exp(-np.minimum(excess / softness, 60)))
+        summed = distances[entries] * (atlases if weighting == "equal" else 1)  # eq. 4 sums; 5 and 6 average
+        costs[entries] = (1 + np.tanh(summed / np.float32(2 * case.unit))) / np.float32(2 * atlases)
+
+    workers.spans(score, region.voxels.size)
     return LabelScores(region.base, region.voxels, starts, codes, scores, costs)
+
+
+def _least(starts: Array, distances: Array) -> Array:
+    """Of the entries of each of some consecutive voxels."""
+    return np.minimum.reduceat(distances[: starts[-1]], starts[:-1])
 
 
 class _Shapes:
@@ -50,7 +69,11 @@ class _Shapes:
 
     def __init__(self, case: Case, weights: Array) -> None:
         self.case, self.weights = case, weights
-        self.points = np.stack(np.unravel_index(case.region.voxels, case.shape), 1).astype(np.int32)
+        voxels = case.region.voxels
+        self.points = np.empty((voxels.size, 3), np.int32)
+        case.workers.spans(
+            lambda a, b: np.stack(np.unravel_index(voxels[a:b], case.shape), 1, self.points[a:b]), voxels.size
+        )
         self.extents = case.shared(
             "label extents", lambda: np.stack(case.workers.map(self._extents, case.codes))
         )
@@ -77,7 +100,15 @@ class _Shapes:
 
         def measure(entries: Array) -> None:
             code, points = int(codes[entries[0]]), self.points[rows[entries]]
-            distances = signed_distances(case.codes, code, self._box_with(code, points), points, case.spacing)
+            box, atlases = self._box_with(code, points), len(case.codes)
+            share = -(-atlases // _PARTS) if entries.size * _LARGE > rows.size > _FEW else atlases
+            distances = np.concatenate(
+                case.workers.spans(
+                    lambda a, b: signed_distances(case.codes[a:b], code, box, points, case.spacing),
+                    atlases,
+                    share,
+                )
+            )
             lacking = self.extents[:, code, 1, 0] == 0
             if lacking.any():
                 distances[lacking] = np.maximum(distances[~lacking].max(0), min(case.spacing))
@@ -120,10 +151,18 @@ def _find_extents(labels: u16_3d, extents: i32_3d) -> None:
     for z in range(labels.shape[0]):
         for y in range(labels.shape[1]):
             row, start = labels[z, y], 0
-            for x in range(1, row.size + 1):
-                if x == row.size or row[x] != row[start]:
-                    if row[start] < extents.shape[0]:
-                        low, high = extents[row[start], 0], extents[row[start], 1]
-                        low[0], low[1], low[2] = min(low[0], z), min(low[1], y), min(low[2], start)
-                        high[0], high[1], high[2] = z + 1, max(high[1], y + 1), max(high[2], x)
-                    start = x
+            for first in range(1, row.size, SPAN):
+                ends = changes(row, first)
+                while ends:
+                    stop = first + lowest_bit(ends)
+                    _extend(extents, row[start], z, y, start, stop)
+                    start, ends = stop, ends & (ends - 1)
+            _extend(extents, row[start], z, y, start, row.size)
+
+
+@step
+def _extend(extents: Array, code: int, z: int, y: int, start: int, stop: int) -> None:
+    if code < extents.shape[0]:
+        low, high = extents[code, 0], extents[code, 1]
+        low[0], low[1], low[2] = min(low[0], z), min(low[1], y), min(low[2], start)
+        high[0], high[1], high[2] = z + 1, max(high[1], y + 1), max(high[2], stop)
