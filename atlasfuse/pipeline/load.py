@@ -51,7 +51,8 @@ def load_labels(atlases: Sequence[Atlas], maps: Sequence[Volume], grid: Grid, wo
 
 def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]], workers: Workers) -> None:
     """Give each case the target's channels, and those of its atlases if they have any."""
-    points = [_sample_points(loading.case) for loading in loadings]
+    foregrounds = [_foreground(loading.case) for loading in loadings]
+    points = [sample_points(foreground) for foreground in foregrounds]
     targets = [np.empty((len(channels), *loading.case.shape), np.int16) for loading in loadings]
     scales: list[list[Scale]] = [[] for _ in loadings]
     for c, source in enumerate(channels):
@@ -59,8 +60,9 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
         for n, loading in enumerate(loadings):
             scales[n].append(standardise(volume, loading.case.grid, points[n], targets[n][c])[0])
             if c == 0:
-                loading.case = replace(loading.case, blank=_blank_planes(volume, loading.case, targets[n][0]))
-    del volume
+                blank = _blank_planes(volume, loading.case, targets[n][0], foregrounds[n])
+                loading.case = replace(loading.case, blank=blank)
+    del volume, foregrounds
     if all(target.min() == target.max() for target in targets):
         raise AtlasfuseError(f"{channels[0].name} is blank where the atlases have their structures.")
     places: dict[Atlas, list[tuple[int, int]]] = {}
@@ -87,7 +89,7 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
     workers.map(load, places, "Reading images")
 
 
-def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
+def _blank_planes(target: Volume, case: Case, boxed: Array, foreground: Array) -> Array | None:
     """The planes that have one value all through the scan. None unless most atlases label some of one."""
     whole, blank = target.on(target.grid.canonical()), np.zeros((3, max(case.shape)), bool)
     labelled = np.zeros(3, bool)
@@ -95,9 +97,9 @@ def _blank_planes(target: Volume, case: Case, boxed: Array) -> Array | None:
         planes, across = np.moveaxis(whole.array, axis, 0)[side], tuple({0, 1, 2} - {axis})
         if min(planes.shape[1:]) > 1:
             for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
-                codes = np.moveaxis(case.codes, axis + 1, 0)[i]
+                codes = np.moveaxis(case.codes, axis + 1, 0)[i][:, np.moveaxis(foreground, axis, 0)[i]]
                 blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
-                if blank[axis, i] and not labelled[axis] and codes.any():
+                if blank[axis, i] and not labelled[axis] and codes.size:
                     labelled[axis] = ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
         if blank[axis, : len(planes)].all():  # a drawing, not a scan
             blank[axis] = labelled[axis] = False
@@ -117,12 +119,12 @@ def load_views(cases: Sequence[Case], inputs: Inputs, workers: Workers) -> list[
     return [loading.case for loading in loadings]
 
 
-def _sample_points(case: Case) -> tuple[Array, ...]:
+def _foreground(case: Case) -> Array:
     foreground = np.zeros(case.shape, bool)
     case.workers.spans(
         lambda a, b: np.not_equal(case.codes[:, a:b].max(0), 0, out=foreground[a:b]), case.shape[0], 4
     )
-    return sample_points(foreground)
+    return foreground
 
 
 def extent(atlas: Atlas) -> Source[Volume]:
