@@ -1,18 +1,22 @@
 """Random-forest labelling: each block of the region has a forest, learned from the atlases there."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
-from sklearn.tree import DecisionTreeClassifier
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.masks import corner_of, places_in
 from atlasfuse.core.radius import Radius
-from atlasfuse.core.scores import ABSTAIN, LabelScores
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
+from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array, Box, box_around, grow_box
 from atlasfuse.fusion.patches.regions import Entries, axial_patch, gathered, region_boxes, voxels_to_label
+from atlasfuse.fusion.patches.trees import Problem, class_fractions
+from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit.types import f32_2d, i16_2d, i32_2d, i64_1d
 from atlasfuse.runtime.workers import Workers
 
 BLOCK_VOXELS = 10_000
@@ -21,12 +25,10 @@ TREE_SAMPLES = 2_000, 10_000  # the least and the most for one tree
 POOL = 8  # a block's trees draw their samples from this many times as many
 SMOOTHING = 1.0, 2.0  # of the context's intensities, in mean voxel edges
 LEAF = 8
-BALANCE = (
-    0.1  # a forest under-predicts rare classes, so its fractions are divided by this power of their size
-)
+BALANCE = 0.1  # a forest under-predicts rare classes, so fractions are divided by this power of their size
 _OVERLAP = 2, 2, 2  # voxels around a block that it learns from too
 _FLOOR = 0.01  # of an even share; smaller probabilities are dropped
-_BATCH = 16  # trees whose predictions are held at once
+_BATCH = 10  # trees that one thread grows in a row
 
 
 def random_forest(
@@ -66,23 +68,16 @@ def random_forest(
         classes, answers = np.unique(codes.ravel()[chosen], return_inverse=True)
         box = grow_box(near, np.maximum(patch, 4).tolist(), case.shape)
         describe = _Features(case, box, patch, classes if context else None)
-        examples = np.concatenate([describe(i, known[:, columns[atlases == i]]) for i in np.unique(atlases)])
-        questions = describe(-1, places)
-
-        def grow(tree_seed: int) -> tuple[Array, Array]:
-            drawn = np.random.default_rng(tree_seed).integers(len(answers), size=min(samples, len(answers)))
-            tree = DecisionTreeClassifier(
-                max_features=min(features, examples.shape[1]) or "sqrt",
-                min_samples_leaf=LEAF if context else 1,
-                random_state=tree_seed,
-            ).fit(examples[drawn], answers[drawn], check_input=False)
-            return tree.classes_, tree.predict_proba(questions, check_input=False).T.astype(np.float32)
-
-        total = np.zeros((classes.size, len(questions)), np.float32)
+        parts = [describe(i, known[:, columns[atlases == i]]) for i in np.unique(atlases).tolist()]
+        examples = np.concatenate(parts, 1)
+        tried = features or math.isqrt(len(examples))
+        problem = Problem(examples, answers.astype(CODE), describe(-1, places), tried, LEAF if context else 1)
         seeds = random.integers(2**31, size=trees).tolist()
-        for start in range(0, trees, _BATCH):
-            for seen, fractions in over_trees.map(grow, seeds[start : start + _BATCH]):
-                total[seen] += fractions
+        batches = [seeds[start : start + _BATCH] for start in range(0, trees, _BATCH)]
+        grow, total = partial(class_fractions, problem, min(samples, answers.size)), np.float32(0)
+        for start in range(0, len(batches), over_trees.threads):  # so that few sums are held at once
+            total = sum(over_trees.map(grow, batches[start : start + over_trees.threads]), total)
+        total = total.T
         if context:
             total *= np.bincount(answers)[:, None] ** -BALANCE
         if context and not margin:  # as in voting, a voxel takes only a label that some atlas gives it
@@ -119,35 +114,62 @@ class _Features:
         return np.pad(stack, [(0, 0), (0, 0), *((r + 1, r + 1) for r in self.patch)], "edge")
 
     def __call__(self, subject: int, places: Array) -> Array:
-        """(n, F) float32 for (3, n) indices in an atlas or, as subject -1, in the target."""
+        """(F, n) float32 for (3, n) indices in an atlas or, as subject -1, in the target."""
         at = places - corner_of(self.box) + np.array(self.patch)[:, None] + 1
-        columns = [*self._patches(subject, at, self.patch)]
-        if self.classes is not None:
-            for channel in self._images[subject]:
-                columns += self._surroundings(channel.astype(np.float32), at)
-            # An atlas is described by the others' votes, as the target will be.
-            voters = [atlas for atlas in range(len(self.case.codes)) if atlas != subject]
-            votes, own = self.case.codes[:, *places][voters], self._patches(subject, at, (1, 1, 1))
-            distances = [((self._patches(atlas, at, (1, 1, 1)) - own) ** 2).sum(0) for atlas in voters]
-            weights = (votes != ABSTAIN) / (np.reshape(distances, votes.shape) + 1.0).astype(float) ** 2
-            weights /= weights.sum(0) + 1e-300
-            columns += [*at, *((weights * (votes == code)).sum(0) for code in self.classes)]
-        return np.ascontiguousarray(np.array(columns, np.float32).T)
-
-    def _patches(self, subject: int, at: Array, radius: tuple[int, ...]) -> Array:
-        """(P, n) float32, channel after channel."""
         image = self._images[subject]
-        steps = np.array(image.strides) // image.itemsize
-        offsets = np.argwhere(np.ones([len(image), *(2 * r + 1 for r in radius)])) - [0, *radius]
-        return image.ravel().take((offsets @ steps)[:, None] + steps[1:] @ at).astype(np.float32)
+        voxels = np.ravel_multi_index(tuple(at), image.shape[1:])
+        parts = [image.ravel().take(self._offsets(self.patch)[:, None] + voxels)]
+        if self.classes is not None:
+            parts += [self._surroundings(channel.astype(np.float32), voxels) for channel in image]
+            parts += [at, self._votes(subject, places, voxels, self.classes)]
+        return np.concatenate(parts, dtype=np.float32)
 
-    def _surroundings(self, channel: Array, at: Array) -> list[Array]:
+    @cached_property
+    def _steps(self) -> Array:
+        """To the next channel, and to the next voxel along each axis."""
+        return np.array(self._images.strides[1:]) // self._images.itemsize
+
+    def _offsets(self, radius: tuple[int, ...]) -> Array:
+        """(P,) from a voxel to those of its patch, channel after channel."""
+        patch = np.ones([self._images.shape[1], *(2 * r + 1 for r in radius)])
+        return (np.argwhere(patch) - [0, *radius]) @ self._steps
+
+    def _surroundings(self, channel: Array, voxels: Array) -> Array:
         """At each scale: the smoothed intensity, its difference from the voxel's own, and its slopes."""
-        edges, columns = np.array(self.case.spacing), []
+        widths, rows = mean_edge(self.case.shape, self.case.spacing) / np.array(self.case.spacing), []
         for scale in SMOOTHING:
-            smooth = gaussian_filter(
-                channel, scale * edges.prod() ** (1 / 3) / edges, mode="nearest", truncate=2
-            )
-            slopes = [np.gradient(smooth, axis=axis) for axis in range(3) if smooth.shape[axis] > 1]
-            columns += [part[*at] for part in (smooth, channel - smooth, *slopes)]
-        return columns
+            smooth = gaussian_filter(channel, scale * widths, mode="nearest", truncate=2).ravel()
+            rows += [smooth[voxels], channel.ravel()[voxels] - smooth[voxels]]
+            rows += [smooth[voxels + step] - smooth[voxels - step] for step in self._steps[1:]]
+        return np.array(rows)
+
+    def _votes(self, subject: int, places: Array, voxels: Array, classes: Array) -> Array:
+        """(classes, n) locally weighted. An atlas gets only the others' votes, as the target will."""
+        rows = np.full(ABSTAIN + 1, classes.size, np.int32)
+        rows[classes], rows[ABSTAIN] = np.arange(classes.size), -1
+        votes = np.ascontiguousarray(rows[self.case.codes[:, *places]])
+        if subject >= 0:
+            votes[subject] = -1
+        images, totals = (
+            self._images.reshape(len(self._images), -1),
+            np.zeros((classes.size + 1, voxels.size), np.float32),
+        )
+        _add_votes(images, subject % len(images), voxels, self._offsets((1, 1, 1)), votes, totals)
+        return totals[:-1] / (totals.sum(0) + np.float32(1e-37))
+
+
+@kernel
+def _add_votes(
+    images: i16_2d, subject: int, voxels: i64_1d, offsets: i64_1d, votes: i32_2d, totals: f32_2d
+) -> None:
+    """Each atlas adds the inverse square of its patch's squared distance to the row that it votes for."""
+    own = images[subject]
+    for atlas in range(len(votes)):
+        other = images[atlas]
+        for v in range(voxels.size):
+            if votes[atlas, v] >= 0:
+                distance = 1
+                for offset in offsets:
+                    at = np.uint64(voxels[v] + offset)
+                    distance += (np.int64(own[at]) - np.int64(other[at])) ** 2
+                totals[votes[atlas, v], v] += 1 / float(distance) ** 2

@@ -31,7 +31,9 @@ def voxels_to_label(case: Case, margin: float) -> Array:
     """(Z, Y, X) bool: the disputed voxels and, given a margin in mm, all so near to any atlas's structure."""
     wanted = case.region.mask()
     if margin:
-        wanted = dilated(wanted | (case.region.base > 0), voxels_in(margin, case.spacing))
+        wanted = dilated(
+            wanted | (case.region.base > 0), np.minimum(voxels_in(margin, case.spacing), case.shape).tolist()
+        )
     return wanted if case.mask is None else wanted & case.mask
 
 
