@@ -2,6 +2,12 @@
 
 from atlasfuse.catalog.base import PATCH_RADIUS, SEARCH_RADIUS, Option, Stage
 
+
+def _length(name: str, text: str, low: float = 1e-6) -> Option:
+    """In mm, for a mouse or a whale; the stages refuse what takes in too many voxels."""
+    return Option(name, float, text, low, 1e4, length=True)
+
+
 SEARCH = Option(
     "search", ("window", "region"), "Seek matches within the search radius, or in the whole region."
 )
@@ -9,9 +15,7 @@ MATCHES = Option("matches", int, "How many of the nearest patches, over all atla
 BANDWIDTH = Option(
     "bandwidth", ("squared", "paper"), "Scale patch distances by the smallest one squared, or as eq. 1 does."
 )
-MARGIN = Option(
-    "margin", float, "Label all within this many mm of the atlases' structures; 0: disputed voxels.", high=12
-)
+MARGIN = _length("margin", "Label all within this many mm of the atlases' structures; 0: disputed voxels.", 0)
 TREES = Option("trees", int, "Trees in each forest.", low=1, high=10_000)
 FEATURES = Option("features", int, "Features tried at each split; 0: the square root of their number.")
 CONTEXT = Option("context", bool, "Let the forest see position, smoothed intensities and the atlases' votes.")
@@ -20,22 +24,14 @@ RHO = Option("rho", float, "The contour strength (0 to 1) that cuts a link to 1/
 NOISE_VARIANCE = Option(
     "noise_variance", float, "Of the initial probabilities; more smooths more.", low=0.01, high=100
 )
-REACH = Option("reach", float, "How far, in mm, voxels are linked; by default 2.5 contour scales.", 0.01, 100)
-CONTOUR_SCALE = Option(
-    "contour_scale",
-    float,
-    "The smallest half-disc's radius in mm; by default 1, kept near the voxel's edge.",
-    0.01,
-    20,
-)
+REACH = _length("reach", "How far, in mm, voxels are linked; by default 2.5 contour scales.")
+CONTOUR_SCALE = _length("contour_scale", "The smallest half-disc's radius in mm; by default about a voxel.")
 ACROSS_SLICES = Option(
     "across_slices", bool, "Link voxels of different axial slices, where they are in reach."
 )
 BALANCE = Option("balance", float, "Favour small structures, which smoothing shrinks; 0 does not.", high=1)
-REGION_SIZE = Option(
-    "region_size", float, "The least width of a voting region in mm; by default 2 contour scales.", 0.01, 100
-)
-BLUR_SIGMA = Option("blur_sigma", float, "The blur's width in mm; by default 0.6 contour scales.", 0.01, 20)
+REGION_SIZE = _length("region_size", "The least width of a voting region in mm; by default 2 contour scales.")
+BLUR_SIGMA = _length("blur_sigma", "The blur's width in mm; by default 0.6 contour scales.")
 
 _AFFINITIES = {RHO: 0.15, REACH: None, CONTOUR_SCALE: None}
 

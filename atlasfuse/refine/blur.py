@@ -7,15 +7,22 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.masks import LabelMap, corner_of, from_label_maps, label_maps
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import box_around, grow_box
+from atlasfuse.errors import UsageError
 from atlasfuse.refine.prior import contour_scale
 
 WIDTH = 0.6  # in contour scales
+MAX_WIDTH = 100  # voxels
 _FLOOR = 1e-3  # smaller probabilities are dropped
 
 
 def blur(scores: LabelScores, case: Case, *, blur_sigma: float | None, balance: float) -> LabelScores:
     """Each label's map convolved with a Gaussian whose standard deviation is `blur_sigma` mm."""
-    sigmas = (blur_sigma or WIDTH * contour_scale(case.shape, case.spacing)) / np.array(case.spacing)
+    sigmas = (blur_sigma or WIDTH * contour_scale(case)) / np.array(case.spacing)
+    sigmas[np.equal(case.shape, 1)] = 0
+    if sigmas.max() > MAX_WIDTH:
+        raise UsageError(
+            f"--blur-sigma is {sigmas.max():.0f} voxels here; the limit is {MAX_WIDTH}. Use a smaller one."
+        )
     radius = np.ceil(4 * sigmas).astype(int).tolist()
 
     def smooth(label: LabelMap) -> LabelMap:

@@ -1,4 +1,8 @@
-"""The contour map: oriented gradients of intensity and of texture, summed over orientations and scales."""
+"""The contour map: oriented gradients of intensity and of texture, summed over orientations and scales.
+
+Contours lie on the faces between voxels, where the paper has them on pixels. So a voxel at a border is cut
+off from the far side only, and still learns from its own.
+"""
 
 from collections.abc import Sequence
 
@@ -7,14 +11,14 @@ import numpy as np
 from atlasfuse.core.intensity import STEPS_PER_HU
 from atlasfuse.core.masks import dilated, voxels_in
 from atlasfuse.core.volume import Array
-from atlasfuse.refine.half_discs import MAX_WEIGHT, add_gradients
+from atlasfuse.refine.half_discs import MAX_RADIUS, MAX_WEIGHT, add_gradients
 from atlasfuse.refine.textons import TEXTONS, textons
 from atlasfuse.runtime.workers import Workers
 
 INTENSITY_RADII = 1, 2, 3  # in units of the contour scale
 TEXTURE_RADII = 2, 3
 TURNS = -22.5, 22.5  # degrees from a face's normal, which makes four evenly spaced orientations in a slice
-TEXTURE_SHARE = 0.1
+TEXTURE_SHARE = 0.1  # the paper's is a half, but the texton histograms of small discs are noisy
 SOFT_TISSUE = -200 * STEPS_PER_HU, 300 * STEPS_PER_HU
 _WINDOW = 1.5  # interquartile ranges
 _BINS, _BIN_WIDTH = 16, 1.75
@@ -27,6 +31,7 @@ def contour_map(
     spacing: Sequence[float],
     *,
     scale: float,
+    unit: float = 1.0,
     hounsfield: bool = False,
     across_slices: bool = True,
     needed: Array | None = None,
@@ -35,16 +40,17 @@ def contour_map(
     """(3, Z, Y, X) float32 from 0 to 1: the contour between each voxel and the next along each axis.
 
     `channels` is (C, Z, Y, X) int16 and axis 0 counts slices. The intensity window and the textons are
-    learned in `region`; contours are found where `needed`, by default there too. `scale` is in mm.
+    learned in `region`; contours are found where `needed`, by default there too. `scale` is in mm,
+    and `unit` is `Case.unit`.
     """
     needed = region if needed is None else needed
     contours = np.zeros((3, *region.shape), np.float32)
     if not region.any():
         return contours
-    seen = dilated(needed, [n + 1 for n in voxels_in(max(TEXTURE_RADII) * scale, spacing)])
+    seen = dilated(needed, [min(n + 1, MAX_RADIUS) for n in voxels_in(max(TEXTURE_RADII) * scale, spacing)])
     for number, channel in enumerate(channels):
         levels = windowed(channel, region, hounsfield and number == 0)
-        classes = textons(levels, region, seen, spacing, workers)
+        classes = textons(levels, region, seen, [edge / unit for edge in spacing], workers)
         for image, bins, radii, share in (
             (levels, _soft_bins(), INTENSITY_RADII, 1 - TEXTURE_SHARE),
             (classes, np.eye(TEXTONS, dtype=np.int16), TEXTURE_RADII, TEXTURE_SHARE),

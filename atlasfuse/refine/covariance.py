@@ -3,6 +3,9 @@
     W(x, x') = max(0, 1 - |x - x'|^2 / reach^2) exp(-(strongest contour between x and x') / rho)
     K = B B^T, where B is W with rows of unit length
 
+Eq. 6 as printed, cut off at 20 pixels, has negative eigenvalues: Cholesky fails, and solving it anyway
+destroys the segmentation.
+
 Vectors hold one row of `LANES` values for each strip: a run of that many voxels along the last axis that
 touches the region. W is kept in steps of 1/255, a byte for each voxel and neighbour.
 """
@@ -53,16 +56,20 @@ def faces_crossed(offset: Sequence[int]) -> list[tuple[int, ...]]:
     return faces
 
 
-def affinities(contours: Array, region: Array, rho: float, radius: Sequence[int]) -> Array:
+def affinities(contours: Array, region: Array, rho: float, radius: Sequence[int], workers: Workers) -> Array:
     """(3, Z, Y, X) uint8 exp(-contour / rho), or 0 at a face that leaves the region; padded by `radius`."""
     z, y, x = region.shape
     padded = np.zeros((3, z + 2 * radius[0], y + 2 * radius[1], x + 2 * radius[2] + LANES), np.uint8)
-    for axis in range(3):
-        inner = np.zeros(region.shape, bool)
-        view = region.swapaxes(0, axis)
-        inner.swapaxes(0, axis)[:-1] = view[1:] & view[:-1]
-        own = padded[axis, radius[0] :, radius[1] :, radius[2] :][:z, :y, :x]
-        own[inner] = np.rint(np.exp(contours[axis][inner] / np.float32(-rho)) * STEPS)
+    own = padded[:, radius[0] :, radius[1] :, radius[2] :][:, :z, :y, :x]
+    walled = np.pad(region, (0, 1))
+
+    def fill(a: int, b: int) -> None:
+        beyond = walled[a + 1 : b + 1, :y, :x], walled[a:b, 1:, :x], walled[a:b, :y, 1:]
+        for axis in range(3):
+            steps = np.rint(np.exp(contours[axis, a:b] / np.float32(-rho)) * STEPS)
+            own[axis, a:b] = steps * (region[a:b] & beyond[axis])
+
+    workers.spans(fill, z, 4)
     return padded
 
 
@@ -89,7 +96,7 @@ class Covariance:
         """From the (3, Z, Y, X) contours between each voxel and the next along each axis."""
         offsets, tapers = neighborhood(spacing, reach)
         radius = offsets.max(0)
-        faces = affinities(contours, region, rho, radius)
+        faces = affinities(contours, region, rho, radius, workers)
         inside = np.pad(region, [(0, 0), (0, 0), (0, -region.shape[2] % LANES)])
         inside = inside.reshape(*region.shape[:2], -1, LANES)
         used = inside.view(np.uint64).any(-1)

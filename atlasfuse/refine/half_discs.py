@@ -22,10 +22,10 @@ def half_disc(spacing: Sequence[float], axis: int, radius: float, turn: float) -
     """
     offsets = np.mgrid[-MAX_RADIUS : MAX_RADIUS + 1, -MAX_RADIUS : MAX_RADIUS + 1].reshape(2, -1).T
     link = np.eye(2, dtype=np.int64)[axis]
-    mm = (offsets - link / 2) * np.array(spacing)
+    places = (offsets - link / 2) * np.array(spacing) / min(spacing)
     angle = np.arctan2(*link) + np.radians(turn)
-    inside = np.hypot(*mm.T) <= min(radius, (MAX_RADIUS - 1) * min(spacing)) + 1e-6
-    near = offsets[inside & (mm @ [np.sin(angle), np.cos(angle)] < -1e-6) | ~offsets.any(1)]
+    inside = np.hypot(*places.T) <= min(radius / min(spacing), MAX_RADIUS - 1) + 1e-6
+    near = offsets[inside & (places @ [np.sin(angle), np.cos(angle)] < -1e-6) | ~offsets.any(1)]
     return near, link - near
 
 

@@ -1,7 +1,7 @@
 """The contour-driven prior of one image, in the form that the Gaussian process and spectral voting share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 from atlasfuse.core.case import Case
 from atlasfuse.core.masks import dilated, undecided
 from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array
 from atlasfuse.refine.contours import contour_map, strongest_face
 from atlasfuse.refine.covariance import Covariance, neighborhood
@@ -17,14 +18,13 @@ from atlasfuse.refine.covariance import Covariance, neighborhood
 REACH = 2.5  # in contour scales
 
 
-def contour_scale(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    """1 mm, kept between 1 and 1.25 mean voxel edges.
+def contour_scale(case: Case) -> float:
+    """A person's millimetre, kept between 1 and 1.25 mean voxel edges.
 
     No contour is finer than the voxels, and the covariance's size grows with the cube of its reach in voxels.
     """
-    edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1]
-    mean = math.prod(edges) ** (1 / max(len(edges), 1))
-    return min(max(1.0, mean), 1.25 * mean)
+    mean = mean_edge(case.shape, case.spacing)
+    return min(max(case.unit, mean), 1.25 * mean)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Prior:
 
     @cached_property
     def scale(self) -> float:
-        return self.given_scale or contour_scale(self.shape, self.spacing)
+        return self.given_scale or contour_scale(self.case)
 
     @cached_property
     def reach(self) -> float:
@@ -88,6 +88,7 @@ class Prior:
             self.region,
             self.spacing,
             scale=self.scale,
+            unit=self.case.unit,
             hounsfield=self.case.hounsfield,
             across_slices=self.radius[0] > 0,
             needed=needed,
@@ -105,8 +106,8 @@ class Prior:
     def described(self, scores: LabelScores, **maps: Callable[[], Array]) -> LabelScores:
         """`scores` with the scales in force, these maps and the contour map."""
         details = {
-            "reach_mm": round(self.reach, 3),
-            "contour_scale_mm": round(self.scale, 3),
+            "reach_mm": float(f"{self.reach:.4g}"),
+            "contour_scale_mm": float(f"{self.scale:.4g}"),
             "slices_coupled": self.radius[0] > 0,
         }
         return replace(scores, details=details, maps={"contours": self.whole_contour_map, **maps})

@@ -8,6 +8,7 @@ from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.intensity import sample_points, standardise
 from atlasfuse.core.scores import CODE
+from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Volume
 from atlasfuse.refine.gp import draw_samples
 from atlasfuse.refine.prior import Prior
@@ -28,7 +29,7 @@ def sample_prior(
     `options` are those of `gp`: rho, reach, contour_scale and across_slices. The covariance takes a byte for
     each voxel and neighbour, so crop a large image first.
     """
-    recipe = Recipe(None, refine="gp", preset=preset, options=options)
+    recipe = Recipe(None, refine="gp", preset=preset, options=options, unit=unit_of(image.grid))
     settings, grid = recipe.settings(recipe.stages[0]), image.grid.canonical()
     target = np.empty((1, *grid.shape), np.int16)
     scale = standardise(image, grid, sample_points(np.ones(grid.shape, bool)), target[0])[0]

@@ -4,7 +4,7 @@ in each region."""
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import eigsh
+from scipy.sparse.linalg import LinearOperator, eigsh, splu
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.masks import from_label_maps, label_maps
@@ -79,11 +79,22 @@ def spectral_embedding(affinities: sparse.csr_array) -> Array:
             if part.size <= _DENSE:
                 values, vectors = np.linalg.eigh(laplacian.toarray())
             else:
-                start = np.random.default_rng(0).random(part.size)
-                values, vectors = eigsh(laplacian.tocsc(), EIGENVECTORS + 1, sigma=_SHIFT, v0=start, tol=1e-4)
+                values, vectors = _lowest_modes(laplacian)
             kept = np.argsort(values)[1 : EIGENVECTORS + 1]
             embedding[part, : kept.size] = scale @ vectors[:, kept] / np.sqrt(np.maximum(values[kept], 1e-12))
     return embedding
+
+
+def _lowest_modes(laplacian: sparse.csr_array) -> tuple[Array, Array]:
+    """By shift and invert. The matrix is positive definite, so it needs no pivoting, which would fill it."""
+    size = laplacian.shape[0]
+    shifted = (laplacian - _SHIFT * sparse.eye_array(size)).tocsc()
+    factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    # The transpose is the same matrix, and SuperLU solves for it more quickly.
+    inverse = LinearOperator(shifted.shape, lambda vector: factors.solve(vector, "T"), dtype=float)
+    start = np.random.default_rng(0).random(size)
+    values, vectors = eigsh(laplacian, EIGENVECTORS + 1, sigma=_SHIFT, v0=start, tol=1e-4, OPinv=inverse)
+    return values, vectors
 
 
 def grow_regions(inside: Array, embedding: Array, contours: Array, pixels: float) -> Array:

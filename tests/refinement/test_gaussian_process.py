@@ -144,7 +144,7 @@ def test_thick_slices_are_not_coupled():
         assert run(case, "gp", run(case, "mv")).details["slices_coupled"] is coupled
 
 
-@pytest.mark.parametrize(("edge", "reach"), [(0.08, 0.25), (0.9, 2.5), (4, 10)])
+@pytest.mark.parametrize(("edge", "reach"), [(0.08, 0.2), (0.6, 1.875), (0.9, 2.5), (4, 10)])
 def test_the_default_reach_suits_any_voxel(edge, reach):
     case, _ = blobs(5, spacing=(edge,) * 3)
     assert run(case, "gp", run(case, "mv")).details["reach_mm"] == pytest.approx(reach)
@@ -154,6 +154,8 @@ def test_too_long_a_reach_is_refused():
     case, _ = blobs(5)
     with pytest.raises(UsageError, match="smaller --reach"):
         run(case, "gp", run(case, "mv"), reach=30)
+    with pytest.raises(UsageError, match="limit is 100"):
+        run(case, "blur", run(case, "mv"), blur_sigma=500)
 
 
 def test_blur_equals_scipy_on_whole_volumes():
