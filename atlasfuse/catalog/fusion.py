@@ -22,7 +22,7 @@ SCALING = Option(
     "MRF: costs from scores and neighbours by distance, or the equations as printed.",
 )
 EDGE_SENSITIVITY = Option(
-    "edge_sensitivity", float, "MRF: how much smoothing relaxes at the target's edges; try 1."
+    "edge_sensitivity", float, "MRF: how much smoothing relaxes at the target's edges; 0: not at all."
 )
 
 # The measures have different ranges, so each has its own gain.
@@ -41,9 +41,11 @@ _LOCAL = {**_GLOBAL, WINDOW: DEFAULT_WINDOW}
 _VOTE = "atlasfuse.fusion.voting:vote"
 _SHAPE = "atlasfuse.fusion.shape:average_shapes"
 _MRF = "atlasfuse.fusion.mrf:regularise"
-_SMOOTH = {SMOOTH_WEIGHT: 0.2, NEIGHBORS: "6", SCALING: "scores", EDGE_SENSITIVITY: 0.0}
-_FULL = {**_SMOOTH, SMOOTH_WEIGHT: 0.1, PRIOR_WEIGHT: 0.5}
-_PAPER_SMOOTH = {SMOOTH_WEIGHT: None, SCALING: "paper"}  # the weights depend on the method
+# Plain smoothing shrinks structures about as much as it tidies them; at edges it must let go to gain.
+_SMOOTH = {SMOOTH_WEIGHT: 0.4, NEIGHBORS: "6", SCALING: "scores", EDGE_SENSITIVITY: 4.0}
+_FULL = {**_SMOOTH, SMOOTH_WEIGHT: 0.3, PRIOR_WEIGHT: 0.15}
+_PAIRWISE = {**_SMOOTH, SMOOTH_WEIGHT: 0.1, PRIOR_WEIGHT: 0.5, EDGE_SENSITIVITY: 0.0}
+_PAPER_SMOOTH = {SMOOTH_WEIGHT: None, SCALING: "paper", EDGE_SENSITIVITY: 0.0}  # the method sets the weights
 _PAPER_FULL = {**_PAPER_SMOOTH, PRIOR_WEIGHT: None}
 
 METHODS = [
@@ -67,7 +69,7 @@ METHODS = [
         "the MRF's pairwise terms alone",
         "atlasfuse.fusion.mrf:pairwise_only",
         "optional",
-        _FULL,
+        _PAIRWISE,
         _PAPER_FULL,
     ),
     Stage(

@@ -59,7 +59,7 @@ def slow_energy(case, smooth, prior, neighbors=6, as_printed=False, data=1):
 def test_the_reported_energies_are_equation_1(seed, neighbors, scaling, prior):
     target, atlases = noisy(seed, (4, 3, 3), 3, (1, 2, 3.5))
     options = {"neighbors": neighbors, "scaling": scaling, "smooth_weight": 0.4, "prior_weight": prior}
-    case, scores = fuse(target, atlases, method="lwv", mrf="full", **options).groups()[0]
+    case, scores = fuse(target, atlases, method="lwv", mrf="full", edge_sensitivity=0, **options).groups()[0]
     energy = slow_energy(case, 0.4, prior, neighbors, scaling == "paper")
     before = fuse(target, atlases, method="lwv").scores[0].code_map()
     assert scores.details["mrf"]["energy_before"] == pytest.approx(energy(before), rel=1e-5)
@@ -79,7 +79,8 @@ def test_prior_alone_has_no_data_term(seed):
 @given(SEEDS, st.sampled_from([0.2, 0.6, 2]))
 def test_two_labels_with_smoothness_reach_the_global_minimum(seed, weight):
     target, atlases = noisy(seed, (2, 2, 2), 2)
-    case, scores = fuse(target, atlases, method="lwv", mrf="smooth", smooth_weight=weight).groups()[0]
+    options = {"mrf": "smooth", "smooth_weight": weight, "edge_sensitivity": 0}
+    case, scores = fuse(target, atlases, method="lwv", **options).groups()[0]
     energy = slow_energy(case, weight, 0)
     choices = [np.unique(votes) for votes in case.codes.reshape(5, -1).T]
     least = min(energy(np.reshape(labels, case.shape)) for labels in itertools.product(*choices))
@@ -134,8 +135,36 @@ def test_edges_shelter_a_thin_structure_from_smoothing():
     atlases = [(None, sheet)] * 3 + [(None, like(sheet, np.roll(sheet.array, shift, 0))) for shift in (-3, 3)]
     options = {"method": "mv", "mrf": "smooth", "smooth_weight": 0.5}
     target = like(sheet, sheet.array * 100.0)
-    assert not fused(target, atlases, **options).any()
-    assert np.array_equal(fused(target, atlases, edge_sensitivity=1, **options), sheet.array)
+    assert not fused(target, atlases, edge_sensitivity=0, **options).any()
+    assert np.array_equal(fused(target, atlases, **options), sheet.array)
+
+
+def test_without_a_target_every_step_is_an_average_one():
+    _, atlases = blobs(14)
+    labels = [(None, labels) for _, labels in atlases]
+    default, plain = (
+        fuse(None, labels, method="mv", mrf="smooth", **options).details["mrf"]["energy_after"]
+        for options in ({}, {"edge_sensitivity": 0, "smooth_weight": 0.4 / np.e**2})
+    )
+    assert default == pytest.approx(plain)
+
+
+def test_bone_does_not_hide_the_edges_of_soft_tissue():
+    grid = Grid((20, 9, 9), np.eye(4))
+    sheet, hounsfield = np.zeros(grid.shape, np.uint8), np.zeros(grid.shape)
+    sheet[4], hounsfield[4], hounsfield[:, :, 0], hounsfield[:, :, 8] = 1, 80, -1000, 1500
+    atlases = [(None, Volume(np.roll(sheet, shift, 0), grid)) for shift in (0, 0, 0, -3, 3)]
+    found = fused(Volume(hounsfield, grid), atlases, method="mv", mrf="smooth", smooth_weight=0.5)
+    assert found[4, :, 1:-1].all()
+
+
+def test_the_papers_smoothing_ignores_the_image():
+    target, atlases = blobs(13)
+    labels = [(None, labels) for _, labels in atlases]
+    seeing, blind = (
+        fused(image, labels, method="mv", mrf="smooth", preset="paper") for image in (target, None)
+    )
+    assert np.array_equal(seeing, blind)
 
 
 def test_the_papers_weights_depend_on_the_method():

@@ -5,6 +5,7 @@ All other voxels add nothing to the pairwise terms.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from atlasfuse.core.volume import Array
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.voting import tally
 from atlasfuse.fusion.weights import weights_at
+from atlasfuse.refine.contours import windowed
 from atlasfuse.runtime.jit.simd import LANES
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
 
@@ -43,8 +45,8 @@ class Field(NamedTuple):
     nodes: i32_1d  # the node at each voxel of the case, padded by one voxel; -1 for none
     offsets: i64_1d  # (K,) from a place to its neighbours
     shares: f32_1d  # (K,) of each neighbour: 1 / K where voxels are cubes and all lie equally far
-    smooth: float
     prior: float
+    smooth: float
     intensities: i16_1d  # (V,) the target's
     edge_scale: float  # smoothing between two voxels falls by exp(-edge_scale * their difference squared)
     votes: u16_2d  # (V, N), for the prior
@@ -70,9 +72,8 @@ def build_field(scores: LabelScores, case: Case, terms: Terms) -> tuple[Field, L
         nodes,
         steps @ np.array(padded.strides),
         shares,
-        terms.smooth,
         terms.prior,
-        *_edges(case, start.voxels, terms),
+        *_smoothing(case, start.voxels, terms),
         *_prior_evidence(case, start, terms),
     )
     return field, start
@@ -117,14 +118,19 @@ def _with_fixed_nodes(scores: LabelScores, steps: Array) -> LabelScores:
     return LabelScores(scores.base, voxels, np.append(0, np.cumsum(counts)), codes, values, costs)
 
 
-def _edges(case: Case, voxels: Array, terms: Terms) -> tuple[Array, float]:
-    """Differences count relative to the mean squared step between neighbouring nodes along a row."""
-    if not terms.edge_sensitivity:
-        return np.empty(0, np.int16), 0.0
-    assert case.target is not None
+def _smoothing(case: Case, voxels: Array, terms: Terms) -> tuple[float, Array, float]:
+    """Its weight, the nodes' levels, and the factor on their squared steps.
+
+    Steps count relative to the mean one between neighbouring nodes along a row. They are taken in the
+    contours' window, since bone and air would dwarf all others. Without a target, every step is the mean.
+    """
+    if not terms.edge_sensitivity or case.target is None or not voxels.size:
+        return terms.smooth * math.exp(-terms.edge_sensitivity / 2), np.empty(0, np.int16), 0.0
     intensities = case.target[0].ravel()[voxels]
-    steps = np.diff(intensities.astype(float))[np.diff(voxels) == np.diff(voxels).min(initial=1 << 62)]
-    return intensities, terms.edge_sensitivity / (2 * max(float(np.mean(steps**2)) if steps.size else 1, 1))
+    levels = windowed(intensities, np.ones(voxels.size, bool), case.hounsfield).astype(np.int16)
+    steps = np.diff(levels.astype(float))[np.diff(voxels) == np.diff(voxels).min(initial=1 << 62)]
+    mean = max(float(np.mean(steps**2)) if steps.size else 1, 1)
+    return terms.smooth, levels, terms.edge_sensitivity / (2 * mean)
 
 
 def _prior_evidence(case: Case, nodes: LabelScores, terms: Terms) -> tuple[Array, Array, Array]:
