@@ -13,7 +13,7 @@ from atlasfuse.core.volume import Array
 from atlasfuse.io.outputs import atomic, file_digest
 
 # Those whose arithmetic, or whose reading of a file, can reach a result.
-_LIBRARIES = "numpy scipy numba llvmlite scikit-learn PyMaxflow nibabel pynrrd SimpleITK pydicom"
+_LIBRARIES = "numpy scipy numba llvmlite PyMaxflow nibabel pynrrd SimpleITK pydicom"
 
 
 def remembered(folder: Path, key: object, compute: Callable[[], Mapping[str, Array]]) -> Mapping[str, Array]:
