@@ -67,7 +67,7 @@ def register(
     notes["misfit"] = wrong_hand(target, kept, alignment, workers) or other_anatomy(
         target, kept, len(everyone)
     )
-    return kept, notes | {"mirror": partners, "atlases": [*map(_describe, everyone)]}
+    return kept, notes | {"mirror": partners, "atlases": workers.map(_describe, everyone)}
 
 
 def warped(registration: Registration, target: Sequence[Source[Volume]]) -> Atlas:
