@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from atlasfuse.core.paged import taken
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.region import Region, find_region
 from atlasfuse.core.unit import unit_of
@@ -41,6 +42,9 @@ class Case:
     stored_axes: tuple[int, ...] = (2, 1, 0)  # the place of each axis in the target's file
     scan: Grid | None = None  # the whole target's grid
     blank: Array | None = None  # (3, n) bool: along each axis, the planes in which the target has no image
+    # A large case keeps the atlases' images only in the rows near its structures, and 0 in the others.
+    held: Array | None = None  # (Z, Y) bool: those rows
+    sketches: Array | None = None  # (N, ...) int16: the first channel everywhere, at `sketch_steps`
     workers: Workers = field(default_factory=Workers)
     _memory: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -57,6 +61,10 @@ class Case:
     def unit(self) -> float:
         """The mm that stand for one of a person's, rounded as `spacing` is."""
         return float(f"{unit_of(self.scan or self.grid):.4g}")
+
+    @cached_property
+    def sketch_steps(self) -> tuple[int, ...]:
+        return tuple(math.ceil(3 * min(self.spacing) / edge - 1e-3) or 1 for edge in self.spacing)
 
     @cached_property
     def region(self) -> Region:
@@ -103,13 +111,15 @@ class Case:
         inside: Any = (..., *box)
         images, mask = (None if whole is None else whole[inside] for whole in (self.images, self.mask))
         part = replace(self, grid=self.grid.crop(box), codes=self.codes[inside], images=images, mask=mask)
-        return replace(part, target=None, excluded={}, blank=None)
+        return replace(part, target=None, excluded={}, blank=None, held=None, sketches=None)
 
     def with_atlases(self, keep: Sequence[int]) -> Case:
         """The same target with only some of the atlases."""
         keep = sorted(keep)
         if len(keep) == len(self.names):
             return self
-        images = None if self.images is None else np.ascontiguousarray(self.images[keep])
-        names, codes = tuple(self.names[i] for i in keep), np.ascontiguousarray(self.codes[keep])
-        return replace(self, names=names, codes=codes, images=images)
+        images, sketches = (
+            None if each is None else taken(each, keep) for each in (self.images, self.sketches)
+        )
+        names = tuple(self.names[i] for i in keep)
+        return replace(self, names=names, codes=taken(self.codes, keep), images=images, sketches=sketches)

@@ -1,14 +1,18 @@
 """Fills cases with voxels: the atlases' labels as codes, then their images, each file read once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
 
+from atlasfuse.core import paged
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.intensity import Scale, sample_points, standardise
+from atlasfuse.core.masks import dilated
 from atlasfuse.core.scores import ABSTAIN, CODE
 from atlasfuse.core.structures import Atlas
 from atlasfuse.core.volume import Array, Grid, Source, Volume
@@ -18,6 +22,7 @@ from atlasfuse.runtime.jit.types import bool_1d, u16_1d
 from atlasfuse.runtime.workers import Workers
 
 _WITNESSES = 3  # atlases whose images are read only to check the fit
+_WORTH_PAGING = 0.8  # share of the rows
 
 
 @dataclass(eq=False)
@@ -41,11 +46,28 @@ class Loading:
         return _without_blanks(case, self.atlases, self.keys)
 
 
-def load_labels(atlases: Sequence[Atlas], maps: Sequence[Volume], grid: Grid, workers: Workers) -> Loading:
+def rows_to_hold(maps: Sequence[Volume], grid: Grid, reach: Sequence[int], workers: Workers) -> Array | None:
+    """`Case.held`: the rows within `reach` voxels of a label. None if little would be saved."""
+    if not reach or len(maps) * math.prod(grid.shape) < paged.LARGE:
+        return None
+
+    def labelled(labels: Volume) -> Array:
+        rows = np.zeros(grid.shape[:2], bool)
+        if overlap := labels.overlap(grid):
+            rows[overlap[0][:2]] = overlap[1].max(2)
+        return rows
+
+    held = dilated(np.any(workers.map(labelled, maps), 0), reach[:2])
+    return held if held.mean() < _WORTH_PAGING else None
+
+
+def load_labels(
+    atlases: Sequence[Atlas], maps: Sequence[Volume], grid: Grid, workers: Workers, held: Array | None = None
+) -> Loading:
     keys = workers.map(_outline_digest, maps)
     order = sorted(range(len(maps)), key=keys.__getitem__)
-    values, labels = _stack_labels([maps[i] for i in order], grid, workers)
-    case = Case(grid, values, tuple(atlases[i].name for i in order), labels, workers=workers)
+    values, labels = _stack_labels([maps[i] for i in order], grid, held is not None, workers)
+    case = Case(grid, values, tuple(atlases[i].name for i in order), labels, held=held, workers=workers)
     return Loading(case, [atlases[i] for i in order], sorted(keys))
 
 
@@ -68,10 +90,9 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
     places: dict[Atlas, list[tuple[int, int]]] = {}
     for n, loading in enumerate(loadings):
         imaged = [atlas for atlas in loading.atlases if atlas.images]
-        images = np.empty((len(imaged), *targets[n].shape), np.int16) if imaged else None
-        loading.case = replace(
-            loading.case, target=targets[n], images=images, hounsfield=scales[n][0].hounsfield
-        )
+        loading.case = replace(loading.case, target=targets[n], hounsfield=scales[n][0].hounsfield)
+        if imaged:
+            loading.case = _with_room(loading.case, (len(imaged), *targets[n].shape))
         for i, atlas in enumerate(imaged):
             places.setdefault(atlas, []).append((n, i))
 
@@ -79,14 +100,36 @@ def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]],
         for c, source in enumerate(atlas.images):
             volume = source.read()
             for n, i in places[atlas]:
-                case = loadings[n].case
-                target, images = case.intensities()
-                missing = standardise(volume, case.grid, points[n], images[i, c], scales[n][c])[1]
-                if missing is not None:
-                    # Where the target is empty too, as around a masked brain, background is a real vote.
-                    case.codes[i][missing & (case.codes[i] == 0) & (target[c] > target[c].min())] = ABSTAIN
+                _place_image(loadings[n].case, i, c, volume, points[n], scales[n][c])
 
     workers.map(load, places, "Reading images")
+
+
+def _with_room(case: Case, shape: tuple[int, ...]) -> Case:
+    """For the atlases' images."""
+    images = paged.zeros(shape, np.int16, case.held is not None)
+    sketches = None if case.held is None else np.empty(_sketch(case, images[:, 0]).shape, np.int16)
+    return replace(case, images=images, sketches=sketches)
+
+
+def _sketch(case: Case, images: Array) -> Array:
+    z, y, x = case.sketch_steps
+    return images[..., ::z, ::y, ::x]
+
+
+def _place_image(
+    case: Case, atlas: int, c: int, image: Volume, points: tuple[Array, ...], like: Scale
+) -> None:
+    (target, images), codes = case.intensities(), case.codes[atlas]
+    with paged.filling(images[atlas, c]) as own:
+        missing = standardise(image, case.grid, points, own, like)[1]
+        if case.held is not None and case.sketches is not None:
+            if c == 0:
+                case.sketches[atlas] = _sketch(case, own)
+            own[~case.held] = 0
+    if missing is not None:
+        # Where the target is empty too, as around a masked brain, background is a real vote.
+        codes[missing & (codes == 0) & (target[c] > target[c].min())] = ABSTAIN
 
 
 def _blank_planes(target: Volume, case: Case, boxed: Array, foreground: Array) -> Array | None:
@@ -113,7 +156,7 @@ def load_views(cases: Sequence[Case], inputs: Inputs, workers: Workers) -> list[
     for case in cases:
         chosen = [i for i, name in enumerate(case.names) if name in imaged][:_WITNESSES]
         names = tuple(case.names[i] for i in chosen or [0])
-        few = replace(case, names=names, codes=case.codes[chosen or [0]])
+        few = replace(case, names=names, codes=paged.taken(case.codes, chosen or [0]))
         loadings.append(Loading(few, [imaged[case.names[i]] for i in chosen]))
     load_images(loadings, inputs.target[:1], workers)
     return [loading.case for loading in loadings]
@@ -139,20 +182,21 @@ def _outline_digest(labels: Volume) -> int:
     return crc32(np.packbits(np.ascontiguousarray(array[1:] != array[:-1])), crc32(str(array.shape).encode()))
 
 
-def _stack_labels(maps: list[Volume], grid: Grid, workers: Workers) -> tuple[Array, Array]:
+def _stack_labels(maps: list[Volume], grid: Grid, in_pages: bool, workers: Workers) -> tuple[Array, Array]:
     """The label values, and (N, Z, Y, X) codes."""
     large = None
     if any(labels.array.itemsize > 1 and labels.array.max() >= ABSTAIN for labels in maps):
         large = np.unique(np.concatenate([[0], *workers.map(lambda m: np.unique(m.array).astype(int), maps)]))
         if large.size > ABSTAIN:
             raise AtlasfuseError(f"the atlases have {large.size} labels; the limit is {ABSTAIN}.")
-    stack = np.zeros((len(maps), *grid.shape), CODE)
+    stack = paged.zeros((len(maps), *grid.shape), CODE, in_pages)
     seen = np.zeros((len(maps), ABSTAIN), bool)
 
     def place(i: int) -> None:
-        if overlap := maps[i].overlap(grid):
-            stack[i][overlap[0]] = overlap[1] if large is None else np.searchsorted(large, overlap[1])
-        _mark_present(stack[i].ravel(), seen[i])
+        with paged.filling(stack[i]) as own:
+            if overlap := maps[i].overlap(grid):
+                own[overlap[0]] = overlap[1] if large is None else np.searchsorted(large, overlap[1])
+            _mark_present(own.ravel(), seen[i])
 
     workers.map(place, range(len(maps)))
     seen[:, 0] = True
@@ -173,7 +217,8 @@ def _without_blanks(case: Case, atlases: Sequence[Atlas], keys: Sequence[int]) -
     """Drop atlases with a blank image, and settle the order of those whose outlines are the same."""
     order, images = list(range(len(atlases))), case.images
     if images is not None:
-        blank = case.workers.map(lambda image: all(c.min() == c.max() for c in image), images)
+        rows: Any = slice(None) if case.held is None else case.held
+        blank = case.workers.map(lambda image: not any(np.ptp(c[rows]) for c in image), images)
         if all(blank):
             raise AtlasfuseError(f"{atlases[0].images[0].name} and all other atlas images are blank.")
         for atlas in (atlas for atlas, is_blank in zip(atlases, blank, strict=True) if is_blank):
@@ -182,12 +227,16 @@ def _without_blanks(case: Case, atlases: Sequence[Atlas], keys: Sequence[int]) -
             )
         order = [i for i in order if not blank[i]]
     if len(set(keys)) < len(keys):
-        order.sort(key=lambda i: (keys[i], 0 if images is None else crc32(images[i]), crc32(case.codes[i])))
+        ranks = case.workers.map(
+            lambda i: (keys[i], 0 if images is None else crc32(images[i]), crc32(case.codes[i])),
+            range(len(keys)),
+        )
+        order.sort(key=ranks.__getitem__)
     if order == list(range(len(atlases))):
         return case
     names = tuple(case.names[i] for i in order)
-    images = None if images is None else _reordered(images, order)
-    return replace(case, names=names, codes=_reordered(case.codes, order), images=images)
+    images, sketches = (None if each is None else _reordered(each, order) for each in (images, case.sketches))
+    return replace(case, names=names, codes=_reordered(case.codes, order), images=images, sketches=sketches)
 
 
 def _reordered(stack: Array, order: Sequence[int]) -> Array:
@@ -195,7 +244,9 @@ def _reordered(stack: Array, order: Sequence[int]) -> Array:
     held = list(range(len(stack)))
     for place, wanted in enumerate(order):
         if (now := held.index(wanted)) != place:
-            stack[[place, now]] = stack[[now, place]]
+            displaced = stack[place].copy()
+            paged.put(stack[place], stack[now])
+            paged.put(stack[now], displaced)
             held[place], held[now] = held[now], held[place]
     return stack[: len(order)]
 
@@ -209,4 +260,5 @@ def _mark_present(values: u16_1d, seen: bool_1d) -> None:
 @kernel
 def _recode(values: u16_1d, codes: u16_1d) -> None:
     for v in range(values.size):
-        values[v] = codes[values[v]]
+        if values[v]:  # a write would make the page take memory
+            values[v] = codes[values[v]]

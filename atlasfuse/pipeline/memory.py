@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.runtime.limits import available_memory
 
@@ -13,17 +15,26 @@ _HEADROOM = 300e6  # for registration, and for what headers cannot tell
 _PER_BOX_VOXEL = 16  # for the masks and maps of a stage
 _PER_VOTE = 8  # one atlas at one disputed voxel: its label, similarity and weight
 _PER_FILE_VOXEL = 2  # while a thread reads a file
+_PAGE_SLACK = 0.03  # share of the rows that lie in the same pages as those that are held
 
 
 def needed_memory(
-    recipe: Recipe, boxes: Sequence[tuple[int, ...]], disputed: Sequence[int], channels: int, reading: int
+    recipe: Recipe,
+    boxes: Sequence[tuple[int, ...]],
+    disputed: Sequence[int],
+    channels: int,
+    reading: int,
+    rows: Sequence[Array | None] = (),
 ) -> float:
     """In bytes.
 
     `boxes` are the (N, Z, Y, X) shapes of its cases and `disputed` their regions' sizes. `reading` is the
-    number of voxels that are being read at once.
+    number of voxels that are being read at once. `rows` are the cases' `held`.
     """
-    held = sum(math.prod(box) * 2 * (1 + channels) + math.prod(box[1:]) * _PER_BOX_VOXEL for box in boxes)
+    held = 0.0
+    for box, own in zip_longest(boxes, rows):
+        share = 1.0 if own is None else float(own.mean()) + _PAGE_SLACK
+        held += math.prod(box[1:]) * (box[0] * 2 * (1 + channels) * share + _PER_BOX_VOXEL)
     per_voxel = max(stage.bytes_per_voxel for stage in recipe.stages)
     fixed = max(stage.most_fixed_bytes for stage in recipe.stages)
     work = sum(count * (box[0] * _PER_VOTE + per_voxel) for box, count in zip(boxes, disputed, strict=True))

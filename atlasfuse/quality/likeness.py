@@ -29,6 +29,13 @@ class Samples:
         target, images = case.intensities()
         own = target[0].ravel()[voxels]
         atlases = np.array([image[0].ravel()[voxels] for image in images], np.float32)
+        if case.held is not None and case.sketches is not None:
+            far = ~case.held.ravel()[voxels // case.shape[2]]
+            sides = zip(np.unravel_index(voxels[far], case.shape), case.sketch_steps, strict=True)
+            nearest = np.ravel_multi_index(
+                [(at + n // 2) // n for at, n in sides], case.sketches.shape[1:], "clip"
+            )
+            atlases[:, far] = case.sketches.reshape(len(images), -1)[:, nearest]
         known = np.array([codes.ravel()[voxels] != ABSTAIN for codes in case.codes])
         if not known.all():
             atlases = np.where(known, atlases, np.sum(atlases * known, 0) / np.maximum(known.sum(0), 1))

@@ -16,6 +16,7 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.intensity import sample_points
 from atlasfuse.core.region import find_region
 from atlasfuse.core.scores import ABSTAIN
+from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array
 from atlasfuse.fusion.voting import tally
 from atlasfuse.quality.likeness import Samples, cosine
@@ -42,9 +43,9 @@ class Survey:
         counts = tally(votes.votes, None, votes.starts, votes.codes, case.workers)
         self.consensus = votes.scored(counts).code_map().ravel()
         self.voxels = np.ravel_multi_index(tuple(self.points), case.shape)
-        edges = [edge for edge, size in zip(case.spacing, case.shape, strict=True) if size > 1]
-        self._root = 1 / max(len(edges), 1)
-        self.size = (np.count_nonzero(foreground) * math.prod(edges)) ** self._root  # of the anatomy, in mm
+        self._root = 1 / max(sum(size > 1 for size in case.shape), 1)
+        # Of the anatomy, in mm.
+        self.size = np.count_nonzero(foreground) ** self._root * mean_edge(case.shape, case.spacing)
 
     @classmethod
     def of(cls, case: Case) -> "Survey":
@@ -65,7 +66,9 @@ class Survey:
             return {}
         mm = _MOVE * self.size / np.unique(self.consensus).size ** self._root
         moved = self._moved(mm)
-        overlaps = np.array([self._overlap(codes.ravel()[moved]) for codes in self.case.codes])
+        overlaps = np.array(
+            self.case.workers.map(lambda own: self._overlap(own.ravel()[moved]), self.case.codes)
+        )
         likeness, usual, found = self._likeness(), np.median(overlaps[:, 0]), self.swapped_atlases()
         for i, (own, *elsewhere) in enumerate(overlaps):
             if own < usual and 1 - max(elsewhere) < _MISMATCH_LEFT * (1 - own):
@@ -129,6 +132,10 @@ class Survey:
         rows = np.clip(rows, *np.quantile(rows[:, ::8], (0.1, 0.9), axis=1, keepdims=True))
         return (rows - rows.mean(1, keepdims=True)) / (rows.std(1, keepdims=True) + 1e-9)
 
+    @cached_property
+    def _typical(self) -> Array:
+        return np.asarray(np.median(self._images[1:], 0))
+
     def _likeness(self) -> Array:
         """How each atlas's image correlates with the mean of the others'."""
         if self.case.images is None:
@@ -139,10 +146,11 @@ class Survey:
         """Where its labels leave the majority, does its image depart from theirs as the target does?"""
         if self.case.images is None:
             return False
-        images = self._images[:, (self.codes[atlas] != self.consensus) & (self.codes[atlas] != ABSTAIN)]
-        typical = np.median(images[1:], 0)
-        nearer = np.abs(images[1 + atlas] - images[0]).sum() < np.abs(typical - images[0]).sum()
-        return bool(nearer and cosine(images[1 + atlas] - typical, images[0] - typical) > _SAME_WAY)
+        apart = (self.codes[atlas] != self.consensus) & (self.codes[atlas] != ABSTAIN)
+        target, own = self._images[0, apart], self._images[1 + atlas, apart]
+        typical = self._typical[apart]
+        nearer = np.abs(own - target).sum() < np.abs(typical - target).sum()
+        return bool(nearer and cosine(own - typical, target - typical) > _SAME_WAY)
 
 
 def screen(surveys: Sequence[Survey]) -> dict[str, str]:
