@@ -8,6 +8,7 @@ from functools import partial
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import unify
+from atlasfuse.core.paged import copied
 from atlasfuse.core.selection import without
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Volume, bounding_box
@@ -64,7 +65,7 @@ def _trimmed(segmentation: Segmentation) -> Segmentation:
     """Copies of the boxes around the labels, in the cases' orientation: numpy is slow on a flipped view."""
     boxed = (layer.crop(bounding_box(layer.array) or (slice(0, 1),) * 3) for layer in segmentation.layers)
     turned = (layer.on(layer.grid.canonical()) for layer in boxed)
-    return replace(segmentation, layers=tuple(Volume(layer.array.copy(), layer.grid) for layer in turned))
+    return replace(segmentation, layers=tuple(Volume(copied(layer.array), layer.grid) for layer in turned))
 
 
 def _labelled(segmentation: Segmentation) -> bool:

@@ -15,6 +15,7 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.library import Part
+from atlasfuse.core.paged import LARGE
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.region import Region
 from atlasfuse.core.scores import CODE, LabelScores
@@ -23,7 +24,7 @@ from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Grid, Volume, clip_box, grow_box, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError, log
 from atlasfuse.pipeline.labels import read_labels
-from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels, load_views
+from atlasfuse.pipeline.load import Loading, extent, load_images, load_labels, load_views, rows_to_hold
 from atlasfuse.pipeline.memory import check_memory, needed_memory
 from atlasfuse.pipeline.zones import constrained, exclusion_zones
 from atlasfuse.quality.extent import Native
@@ -52,25 +53,31 @@ class Prepared:
     placement: Part | None = None  # as in `Inputs`
 
 
-def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...]]:
-    """All of a recipe that decides what is loaded: whose images, and the margin in voxels."""
+def needs(inputs: Inputs, recipe: Recipe) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """All of a recipe that decides what is loaded: whose images, and two margins in voxels.
+
+    The first is the box's. Within the second, if there is one, it reads the images of a large stack.
+    """
     wanted = {recipe.images, *(stage.images for stage in recipe.stages)}
     if inputs.target and any(recipe.settings(stage).get("edge_sensitivity") for stage in recipe.stages):
         wanted.add("target")  # the MRF can do without one
     images = "all" if "all" in wanted else "+".join(sorted(wanted - {"none"}))
     if not inputs.target and not inputs.atlases:
-        return images, ()
+        return images, (), ()
     grid = inputs.reference.grid
     whole = grid.canonical()
     mm = max(
         [MARGIN_MM * unit_of(grid), *(recipe.settings(stage).get(MARGIN.name, 0) for stage in recipe.stages)]
     )
-    margin = np.maximum(MARGIN_VOXELS, np.ceil(mm / np.array(whole.spacing) - 0.01)).astype(int)
+    reach = np.full(3, MARGIN_VOXELS)
     spacing = [edge if size > 1 else np.inf for edge, size in zip(whole.spacing, whole.shape, strict=True)]
     for stage in recipe.stages:
         radii = [value for value in recipe.settings(stage).values() if isinstance(value, Radius)]
-        margin = np.maximum(margin, sum(np.array(r.voxels(spacing, grid.anatomical_axes)) for r in radii))
-    return images, tuple(margin.tolist())
+        reach = np.maximum(reach, sum(np.array(r.voxels(spacing, grid.anatomical_axes)) for r in radii))
+    margin = np.maximum(reach, np.ceil(mm / np.array(whole.spacing) - 0.01)).astype(int)
+    small = len(inputs.atlases) * math.prod(whole.shape) < LARGE
+    everywhere = small or any(MARGIN.name in recipe.settings(stage) for stage in recipe.stages)
+    return images, tuple(margin.tolist()), () if everywhere else tuple(reach.tolist())
 
 
 def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
@@ -198,17 +205,18 @@ def _load(
     groups, whole = plan_groups(segmentations, undrawn), inputs.reference.grid
     maps = [[label_map(segmentations[i], group.labels) for i in group.atlases] for group in groups]
     grids = [_work_box(inputs, of_group, recipe) for of_group in maps]
+    reach = needs(inputs, recipe)[2]
+    held = [rows_to_hold(of_group, grid, reach, workers) for of_group, grid in zip(maps, grids, strict=True)]
     boxes = [(len(group.atlases), *grid.shape) for group, grid in zip(groups, grids, strict=True)]
     channels = len(inputs.atlases[0].images)
     reading = min(workers.threads, len(inputs.atlases)) * math.prod(whole.shape) * bool(channels)
-    check_memory(needed_memory(recipe, boxes, [0] * len(boxes), channels, reading))
+    check_memory(needed_memory(recipe, boxes, [0] * len(boxes), channels, reading, held))
     loadings = [
-        load_labels([inputs.atlases[i] for i in group.atlases], of_group, grid, workers)
-        for group, of_group, grid in zip(groups, maps, grids, strict=True)
+        load_labels([inputs.atlases[i] for i in group.atlases], of_group, grid, workers, rows)
+        for group, of_group, grid, rows in zip(groups, maps, grids, held, strict=True)
     ]
-    check_memory(
-        needed_memory(recipe, boxes, [loading.disputed_voxels() for loading in loadings], channels, reading)
-    )
+    disputed = [loading.disputed_voxels() for loading in loadings]
+    check_memory(needed_memory(recipe, boxes, disputed, channels, reading, held))
     if channels or "target" in needs(inputs, recipe)[0]:
         load_images(loadings, inputs.target, workers)
     return [loading.finished() for loading in loadings]
