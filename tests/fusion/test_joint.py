@@ -7,6 +7,7 @@ from cases import blobs, fuse, fused, head, like, mean_dice, probabilities, stac
 from numpy.lib.stride_tricks import sliding_window_view
 
 import atlasfuse
+from atlasfuse.fusion.joint import Ballot, Matcher, Sizes, Weigher, Window, cover
 
 
 def slow_joint_fusion(case, patch, search, alpha, beta):
@@ -66,6 +67,56 @@ def test_equals_the_equations(shape, atlases, channels, patch, search, alpha, be
     # Now and then two offsets correlate alike to within float32, and one patch's votes differ.
     assert np.quantile(difference, 0.9) < 1e-4
     assert difference.max() < 0.03
+
+
+def with_metal(image, labels, random):
+    """A CT whose sums of products would overflow int32 as they are."""
+    image = image - 600
+    image[:3], image[random.random(image.shape) < 0.01] = random.normal(-1000, 20, image[:3].shape), 3000
+    return np.rint(image), labels
+
+
+def striped(image, labels, random):
+    """Several offsets match exactly alike."""
+    return image[np.arange(len(image)) % 2 + 5], labels
+
+
+def parcelled(image, labels, random):
+    """More labels than a tile has room for at first."""
+    return image, labels + 4 * (np.arange(labels.size, dtype=np.uint32).reshape(labels.shape) // 30)
+
+
+@pytest.mark.parametrize("change", [with_metal, striped, parcelled])
+def test_equals_the_equations_on_awkward_scans(change):
+    random, (target, pairs) = np.random.default_rng(0), blobs(7, (12, 11, 10), 3)
+    target, *pairs = (
+        [like(image, array) for array in change(image.array, labels.array, random)]
+        for image, labels in [(target, pairs[0][1]), *pairs]
+    )
+    result = fuse(target[0], pairs, method="jlf")
+    [case] = result.prepared.cases
+    assert case.hounsfield == (change is with_metal)
+    expected = slow_joint_fusion(case, (2, 2, 2), (3, 3, 3), 0.1, 2).transpose(0, 3, 2, 1)
+    difference = np.abs(probabilities(result, case.values) - expected).max(0)
+    assert np.median(difference[difference > 0]) < 1e-4 and difference.max() < 0.03
+
+
+def test_a_tile_is_not_swayed_by_the_one_before():
+    """Which that is depends on the threads."""
+    target, pairs = blobs(8, (40, 22, 19), 3)
+    [case] = fuse(target, pairs, method="mv").prepared.views
+    sizes = Sizes.of((2, 2, 2), (3, 3, 3), 1)
+    window = Window.of(sizes, 3)
+    match, weigh = Matcher(sizes, window), Weigher(sizes, window, 0.1, 2)
+    vote = Ballot(sizes, window, case.region.rows(), 4)
+
+    def votes(tile):
+        window.move_to(tile, case, sizes)
+        matches = match(tile)
+        return np.concatenate(vote(tile, matches.corners, weigh(tile, matches))[1:]).tolist()
+
+    tiles = cover(case.region.mask(), sizes.patch, case.workers)
+    assert len(tiles) > 4 and [*map(votes, tiles)] == [*map(votes, tiles[::-1])][::-1]
 
 
 def test_the_search_undoes_a_shift():

@@ -21,14 +21,15 @@ from atlasfuse.runtime.jit.simd import (
 )
 
 MEAN, INVERSE_NORM = range(2)  # of a patch. A flat one has an inverse norm of exactly 0.
+_ROUND_LEVEL = 128  # so that halving keeps round intensities whole
 
 
 @step
 def narrow(sizes: Sizes, tile: Tile, image: Array, scale: Array) -> None:
     """Centre the intensities on 0, where float32 loses least of a covariance, and keep sums within int32.
 
-    With the default patch that leaves four standard deviations of an MRI to either side as they are. A
-    wider range is rounded: from air to bone, to steps of half a Hounsfield unit.
+    A range too wide for that is halved until it fits. With the default patch, four standard deviations of an
+    MRI to either side of the level stay as they are, and whole Hounsfield units up to 4,000.
     """
     depth, used = reach(sizes, tile, 0)[1], reach(sizes, tile, 1)[1] * sizes.row
     low = high = fetch(image, (0,), ROW)
@@ -36,9 +37,11 @@ def narrow(sizes: Sizes, tile: Tile, image: Array, scale: Array) -> None:
         for i in range(0, used, ROW):
             values = fetch(image, (flat(sizes, z, 0, min(i, used - ROW)),), ROW)
             low, high = if_greater(low, values, values, low), if_greater(values, high, values, high)
-    level = _typical(sizes, tile, image)
+    level = (_typical(sizes, tile, image) + _ROUND_LEVEL // 2) & -_ROUND_LEVEL
     limit = min(np.sqrt(2.0**31 / sizes.voxels), 2.0**15) - 2
-    gain = limit / max(int(largest(high)) - level, level - int(smallest(low)), limit)
+    gain = 1.0
+    while gain * max(int(largest(high)) - level, level - int(smallest(low))) > limit:
+        gain /= 2
     scale[LEVEL], scale[GAIN] = level, gain
     for z in range(depth):
         for i in range(flat(sizes, z, 0, 0), flat(sizes, z, 0, used), ROW):
