@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasfuse.core.inputs import Inputs, Probabilities
-from atlasfuse.core.volume import Volume, in_memory
+from atlasfuse.core.volume import Volume, bounding_box, in_memory, union_box
 from atlasfuse.errors import AtlasfuseError, UsageError
 from atlasfuse.io.paths import check_file
 from atlasfuse.io.probabilities import with_probabilities
@@ -36,19 +36,25 @@ def _open_npz(inputs: Inputs, path: Path, labels: Sequence[int] | None) -> Proba
     target = inputs.target[0]
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            stack = next((arrays[key] for key in _KEYS if key in arrays), None)
+            key = next((key for key in _KEYS if key in arrays), None)
+            stack = arrays[key] if key else None
     except (EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
         raise AtlasfuseError(f"{path} is damaged, or holds no plain arrays. Write it again.") from None
     if stack is None or stack.dtype.kind != "f":
         raise AtlasfuseError(
             f"{path} has no array of fractions called {' or '.join(_KEYS)}, as nnU-Net's has."
         )
-    if stack.shape[1:] != target.grid.shape[::-1]:
+    grid = target.grid
+    if stack.shape[1:] != grid.shape[::-1] and key == "softmax":
+        # nnU-Net 1 leaves out the planes that are 0 in all channels of the scan.
+        boxes = filter(None, (bounding_box(each.read().on(grid).array != 0) for each in inputs.target))
+        grid = grid.crop(union_box([*boxes] or [(slice(0, 1),) * 3]))
+    if stack.shape[1:] != grid.shape[::-1]:
         raise AtlasfuseError(
-            f"{path} has volumes of the shape {stack.shape[1:]}, where {target.grid.shape[::-1]} was "
-            f"expected for {target.name}. Give the very file that the network was given as --target, or save "
-            "the probabilities as a 4D NIfTI."
+            f"{path} has volumes of the shape {stack.shape[1:]}, where {grid.shape[::-1]} was expected for "
+            f"{target.name}. Give the very file that the network was given as --target, or save the "
+            "probabilities as a 4D NIfTI."
         )
-    volumes = (Volume(channel.astype(np.float32, copy=False).T, target.grid) for channel in stack)
+    volumes = (Volume(channel.astype(np.float32, copy=False).T, grid) for channel in stack)
     channels = [replace(in_memory(volume, str(path)), files=(path,)) for volume in volumes]
     return Probabilities(str(path), channels, labels)
