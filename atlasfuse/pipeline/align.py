@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.library import Part
 from atlasfuse.core.structures import Atlas
 from atlasfuse.core.volume import Grid, Source, Volume, in_memory
 from atlasfuse.errors import AtlasfuseError, GridError, UsageError, log
@@ -33,14 +34,20 @@ def align(
     for source in (inputs.mask, *(zone for _, zone in inputs.exclusions)):
         if source and inputs.target:
             source.grid.check_on(inputs.reference.grid, source.name)
-    kept, notes = register(inputs, alignment, select, workers)
-    return replace(inputs, atlases=[warped(each, inputs.target) for each in kept]), notes
+    kept, notes, placement = _register(inputs, alignment, select, workers)
+    return replace(inputs, atlases=[warped(each, inputs.target) for each in kept], placement=placement), notes
 
 
 def register(
     inputs: Inputs, alignment: Alignment, select: int | None, workers: Workers
 ) -> tuple[list[Registration], dict[str, Any]]:
     """The atlases that could be registered and were selected, and what became of all."""
+    return _register(inputs, alignment, select, workers)[:2]
+
+
+def _register(
+    inputs: Inputs, alignment: Alignment, select: int | None, workers: Workers
+) -> tuple[list[Registration], dict[str, Any], Part | None]:
     _check(inputs.target, inputs.atlases, select, alignment.resolution)
     if alignment.work:
         check_outputs([cache_folder(alignment.work) / "any.npz"], [])
@@ -51,7 +58,7 @@ def register(
             f"{name} is blank{f' in {mask.name}' if mask else ''}, so nothing can be registered to it."
         )
     atlases, partners = with_mirrors(inputs, workers) if alignment.mirror else (inputs.atlases, None)
-    everyone = register_library(target, atlases, inputs.library, alignment, select, workers)
+    everyone, placement = register_library(target, atlases, inputs.library, alignment, select, workers)
     for each in everyone[len(everyone) // 2 :]:
         each.mirrored = alignment.mirror
     kept = [each for each in everyone if each.final]
@@ -67,7 +74,8 @@ def register(
     notes["misfit"] = wrong_hand(target, kept, alignment, workers) or other_anatomy(
         target, kept, len(everyone)
     )
-    return kept, notes | {"mirror": partners, "atlases": workers.map(_describe, everyone)}
+    described = {"mirror": partners, "atlases": workers.map(_describe, everyone)}
+    return kept, notes | described, vars(placement) if placement else None
 
 
 def warped(registration: Registration, target: Sequence[Source[Volume]]) -> Atlas:

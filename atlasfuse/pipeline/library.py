@@ -20,6 +20,7 @@ from atlasfuse.learn.library.panel import Opinion, Panel, opinion_on
 from atlasfuse.pipeline.prepare import Prepared
 from atlasfuse.quality.calibration import Calibration
 from atlasfuse.register.channels import check_channel_order
+from atlasfuse.register.transform import Transform
 
 _OF_USUAL = 0.6  # of the usual agreement with the atlases, over all structures, for the network to count
 
@@ -57,7 +58,8 @@ class Advice:
             {"label": label, "weight": weight, "agreement": None if np.isnan(dice) else dice, "expected": own}
             for label, weight, dice, own in zip(*columns, strict=True)
         ]
-        return replace(decided, details={**scores.details, "network": rows[1:]})
+        parts = {"atlases": scores.code_map, "network": panel.alone}
+        return replace(decided, details={**scores.details, "network": rows[1:]}, maps=parts)
 
     def calibration(self, details: Mapping[str, Any]) -> Calibration | None:
         """None if the result was not made as the held-out ones were."""
@@ -99,20 +101,25 @@ def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]
         return [Advice(case, None, [{}] * case.values.size) for case in prepared.cases]
     if not any(own.get("weight") for own in learnt.values()):
         return advice
-    found = network_opinions(library, labels, [source.read() for source in inputs.target], prepared.cases)
+    if "prior" in library.parts and not prepared.placement:
+        log.warning("The library's network is not used, for the target is unlike the library's template.")
+        return advice
+    found = _network_opinions(library, labels, [source.read() for source in inputs.target], prepared)
     return [replace(each, opinions=own) for each, own in zip(advice, found, strict=True)]
 
 
-def network_opinions(
-    library: Library, labels: Mapping[int, int], channels: Sequence[Volume], cases: Sequence[Case]
+def _network_opinions(
+    library: Library, labels: Mapping[int, int], channels: Sequence[Volume], prepared: Prepared
 ) -> list[list[Opinion]]:
     """For each case. `labels` takes the library's values to theirs."""
-    from atlasfuse.learn.network import Model, Plan, predict
+    from atlasfuse.learn.network import Model, Plan, Prior, predict
 
-    facts, whole = library.facts["network"], channels[0].grid.canonical()
+    facts, whole, cases = library.facts["network"], channels[0].grid.canonical(), prepared.cases
     box = union_box(case.grid.box_in(whole) for case in cases)
     model = Model(Plan.from_json(facts["plan"]), library.parts["network"])
-    groups = predict(model, channels, cases[0].workers, box)
+    placement = prepared.placement if model.plan.guided else None
+    prior = Prior(library.parts["prior"], Transform(**placement)) if placement else None
+    groups = predict(model, channels, cases[0].workers, box, prior)
     values = [[0, *(labels.get(label, 0) for label in group)] for group in facts["groups"]]
     found = [
         [opinion_on(case, scores, whole.crop(box), own) for scores, own in zip(groups, values, strict=True)]

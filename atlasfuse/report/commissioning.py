@@ -11,6 +11,7 @@ import numpy as np
 
 from atlasfuse.core.library import Library
 from atlasfuse.core.structures import Atlas, Segmentation
+from atlasfuse.evaluate.columns import size_text
 from atlasfuse.evaluate.runs import NO_RUNS, structure_runs
 from atlasfuse.report.page import Html, bullets, cards, figure, key, note, page, section, table, tag
 from atlasfuse.report.pictures import Contour, three_planes
@@ -20,7 +21,8 @@ _WORSE = 0.003  # of mean Dice below a plain set's, to be said
 _DRAWN, _FOUND = "#2ecc71", "#ff5252"
 _ROUTES = {
     "composed": "A target is registered to the template alone.",
-    "refined": "A target is registered to the template, and each atlas is then refined.",
+    "adjusted": "A target is registered to the template, and each atlas is then adjusted a little.",
+    "refined": "A target is registered to the template, and each atlas is then deformed anew from there.",
     "direct": "Each atlas is registered to a target anew, for the template was not shown to do as well.",
 }
 _COLUMNS = "Structure", "Scans", "Dice", "Worst", "HD95 mm", "ASSD mm", "Plain set", "Network", "Its weight"
@@ -45,11 +47,7 @@ class Commissioning:
     def rows(self) -> list[dict[str, Any]]:
         """One for each structure of each held-out scan."""
         return [
-            {
-                **row,
-                "atlas": self._names[trial["atlas"]],
-                "network": row["curve"][-1] if row["curve"] and row["dice"] is not None else None,
-            }
+            {**row, "atlas": self._names[trial["atlas"]]}
             for trial in self.library.facts["trials"]
             for row in trial["structures"]
         ]
@@ -101,9 +99,9 @@ class Commissioning:
             (len(self.doubts), "atlases to check"),
         ]
         method = (
-            "Each scan was labelled from other people's atlases, by a network that had not seen it, with "
-            "weights learnt on the other held-out scans. The library's network was then trained further, on "
-            "all atlases. So few scans give a rough figure: evaluate on more patients before you rely on it."
+            "Each scan was labelled from other people's atlases, by a network that had not seen it. The same "
+            "scans chose the route and the weights. The library's network was then trained further, on all "
+            "atlases. So few scans give a rough figure: evaluate on more patients before you rely on it."
         )
         return page(
             "Commissioning report",
@@ -135,7 +133,7 @@ class Commissioning:
                 str(len({row["atlas"] for row in scored})),
                 _number(_mean(rows, "dice"), 3),
                 _number(min((row["dice"] for row in scored), default=None), 3),
-                *(_number(_mean(rows, name), 2) for name in ("hd95", "assd")),
+                *(_length(_mean(rows, name)) for name in ("hd95", "assd")),
                 *(_number(_mean(rows, name), 3) for name in ("plain", "network")),
                 _number(weight, 2),
             )
@@ -158,7 +156,7 @@ class Commissioning:
             (
                 name,
                 _number(_mean(rows, "dice"), 3),
-                _number(_mean(rows, "hd95"), 2),
+                _length(_mean(rows, "hd95")),
                 _number(_mean(rows, "plain"), 3),
             )
             for name, rows in sorted(scans.items())
@@ -186,6 +184,10 @@ class Commissioning:
 def _mean(rows: Sequence[Mapping[str, Any]], name: str) -> float | None:
     values = [row[name] for row in rows if row[name] is not None]
     return float(np.mean(values)) if values else None
+
+
+def _length(mm: float | None) -> str:
+    return "-" if mm is None else size_text(mm)
 
 
 def _number(value: float | None, digits: int) -> str:

@@ -46,7 +46,7 @@ def tiny_plan(**changes):
         widths=(16, 16),
         depths=(3, 3),
         strides=(1, 2),
-        features=16,
+        guided=False,
         turn=0.2,
         mirror=None,
         steps=80,

@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 from library_cases import GRID, contents, dice, subject, write_set
+from scipy import ndimage
 
 import atlasfuse
 from atlasfuse.core.structures import Code, Segmentation, Structure
@@ -16,6 +17,7 @@ from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.library import MANIFEST, REPORT, open_library
 from atlasfuse.jobs.crossval.folds import open_folds
 from atlasfuse.jobs.train import run as training
+from atlasfuse.jobs.train.route import with_template
 from atlasfuse.pipeline import registration, template
 
 SECRET = b"Doe^Jane 1234567"
@@ -140,11 +142,14 @@ def test_crossval_gets_the_atlases_and_nothing_that_was_learnt(library):
     assert all(f.inputs.library is None and f.case not in [a.name for a in f.inputs.atlases] for f in folds)
 
 
-@pytest.mark.parametrize("route", [template.COMPOSED, template.REFINED])
+def by_route(library, route, monkeypatch):
+    changed = with_template(open_library(library), route=route)
+    monkeypatch.setattr("atlasfuse.jobs.request.open_library", lambda _: changed)
+
+
+@pytest.mark.parametrize("route", template.ROUTES[:-1])
 def test_the_template_spares_the_search_for_each_atlas(library, route, monkeypatch):
-    opened = open_library(library)
-    facts = {**opened.facts, "template": {**opened.facts["template"], "route": route}}
-    monkeypatch.setattr("atlasfuse.jobs.request.open_library", lambda _: replace(opened, facts=facts))
+    by_route(library, route, monkeypatch)
     monkeypatch.setattr(registration._Steps, "place", None)
     image, truth = subject(21)
     shifted = atlasfuse.Grid(GRID.shape, GRID.affine + np.outer([40, -25, 30, 0], [0, 0, 0, 1]))
@@ -175,3 +180,24 @@ def test_named_structures_overlap_abstain_and_are_renumbered(tmp_path, monkeypat
     assert replace(gland, tags=()) in result.segmentation.structures.values()
     assert np.mean(result.labels.array[truth.array == 3] == 40) > 0.6
     assert len(result.segmentation.layers) > 1
+
+
+def test_a_stripped_template_serves_a_stripped_scan_and_keeps_off_a_whole_head(tmp_path, monkeypatch):
+    random, places = np.random.default_rng(0), np.indices((56, 56, 56)) - 27.5
+    grid = atlasfuse.Grid(places.shape[1:], np.diag([3.0, 3, 3, 1]))
+    tissue = 100 + 300 * ndimage.gaussian_filter(random.normal(size=grid.shape), 2)
+
+    def head(size, skull):
+        radius = np.linalg.norm(places / np.reshape([1, 1.1, 0.9], (3, 1, 1, 1)), axis=0) / size
+        brain, noise = radius < 19, random.normal(0, 2, grid.shape)
+        around = np.interp(radius, (19, 20, 21, 23, 24), (10, 10, 200, 200, 0)) + noise
+        own = ndimage.map_coordinates(tissue, places / size + 27.5, order=1)
+        image = np.where(brain, own + noise, around * skull)
+        return Volume(image, grid), Volume(brain.astype(np.uint8), grid)
+
+    atlasfuse.train([head(size, 0) for size in (1.05, 1.1, 1.15)], tmp_path / "library", threads=1)
+    by_route(tmp_path / "library", template.COMPOSED, monkeypatch)
+    for skull in 0, 1:
+        image, truth = head(1, skull)
+        result = atlasfuse.fuse(image, tmp_path / "library", threads=1)
+        assert dice(result, truth) > 0.93 and bool(result.prepared.placement) == (not skull)

@@ -20,8 +20,8 @@ pytest.importorskip("torch", reason="needs the extra 'train'")
 SWAPPED = 5
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "guided"])
+def trained(tmp_path_factory, request):
     """Killed in its second stage, and resumed. Also gives the scans and the step of each stage's start."""
     folder, calls = tmp_path_factory.mktemp("training"), []
     write_set(folder / "set", range(6))
@@ -41,7 +41,11 @@ def trained(tmp_path_factory):
         return train(scans, plan, checkpoint=dying if len(calls) == 2 else None, resume=resume, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(network, "plan", lambda *given: replace(plan(*given), steps=150))
+        patch.setattr(
+            network,
+            "plan",
+            lambda *given: replace(plan(*given), steps=150 - 100 * request.param, guided=request.param),
+        )
         patch.setattr(network, "train", spied)
         patch.setattr(training, "CHECKPOINT_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
@@ -85,6 +89,14 @@ def test_another_contrast_falls_back_on_the_atlases(trained, caplog):
     result = api.fuse(Volume(3000 - image.array, GRID), trained[0], force=True, threads=1)
     assert "network" not in result.details and "another contrast" in caplog.text
     assert dice(result, truth) > 0.6
+
+
+def test_a_prior_is_not_used_where_the_template_does_not_fit(trained, monkeypatch, caplog):
+    monkeypatch.setattr("atlasfuse.pipeline.template._OF_USUAL", 9)
+    image, truth = subject(20)
+    result, guided = api.fuse(image, trained[0], threads=1), "prior" in open_library(trained[0]).parts
+    assert ("network" not in result.details) == ("network is not used" in caplog.text) == guided
+    assert dice(result, truth) > 0.7
 
 
 def test_batch_takes_it_and_records_which(trained, atlasfuse, tmp_path):

@@ -168,7 +168,7 @@ def test_patches_keep_labels_on_their_structures_and_sides():
     teacher = Teacher(replace(scan, undrawn=[(0, 2)]), tiny_plan(patch=(16, 32, 32), mirror=((0, 2, 1),)))
     undrawn = set()
     for seed in range(12):
-        image, [codes], hidden = teacher.example(np.random.default_rng(seed), False)
+        image, [codes], hidden, *_ = teacher.example(np.random.default_rng(seed), False)
         assert set(np.unique(codes)) <= {0, 1, 2, ABSTAIN}
         assert np.nonzero(codes == 1)[2].mean() < np.nonzero(codes == 2)[2].mean()
         assert image[0][codes == hidden.argmax()].mean() > image[0][codes == 3 - hidden.argmax()].mean()

@@ -100,6 +100,19 @@ def test_pytorch_computes_what_is_applied():
     np.testing.assert_allclose(found.ravel(), expected[:, 1], atol=0.011)
 
 
+def test_a_gpu_that_cannot_be_used_leaves_the_work_to_the_processor(monkeypatch, caplog):
+    import torch
+
+    from atlasfuse.learn.network import learner
+
+    def too_old(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nmore")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+    assert learner._hardware()[0].type == "cpu" and "no kernel image" in caplog.text
+
+
 def test_applying_imports_no_pytorch():
     script = (
         "import sys, network_cases as c; from atlasfuse.learn.network import predict; "

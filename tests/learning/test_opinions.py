@@ -9,9 +9,10 @@ from library_cases import GRID, dice, subject
 
 import atlasfuse
 from atlasfuse.core.scores import CODE, LabelScores
+from atlasfuse.core.volume import Volume
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.learn.library.ballot import Ballot
-from atlasfuse.learn.library.rule import WEIGHTS, Outcome, learn_normal, learn_weights
+from atlasfuse.learn.library.rule import Outcome, learn_normal, learn_weights
 
 
 def sparse(dense):
@@ -47,23 +48,27 @@ def test_the_atlases_rule_out_a_far_piece_however_large():
     assert ballot.agreement[1] == pytest.approx(2 * 3 / 9)
 
 
-def scans(count, *curves):
-    return [[Outcome(n, 0.8, curve(WEIGHTS)) for n, curve in enumerate(curves, 1)]] * count
+def weights(*scans):
+    """From each scan's gains of the mix over the atlases alone."""
+    outcomes = [[Outcome(n, 0.8 + gain, 0.8) for n, gain in enumerate(gains)] for gains in scans]
+    return [*learn_weights(outcomes, range(len(scans[0]) + 1)).values()]
 
 
-def test_weights_leave_the_default_as_the_evidence_grows():
-    curves = (lambda w: 0.8 + 0.02 * w), (lambda w: 0.8 - 0.02 * w)
-    few, many = (learn_weights(scans(count, *curves), [1, 2, 3]) for count in (2, 40))
-    assert many[2] < few[2] <= few[3] <= few[1] < many[1]
+def test_only_a_structure_that_the_network_always_harms_leaves_the_even_mix():
+    assert weights((0.1, -0.05, -0.1, -0.01), (0.15, -0.04, 0.01, -0.01)) == [0.5, 0, 0.5, 0.5, 0.5]
 
 
-def test_a_network_that_only_harms_gets_no_weight():
-    assert learn_weights(scans(2, lambda w: 0.8 - 0.05 * w), [1, 2]) == {1: 0, 2: 0}
+def test_a_network_that_harms_on_the_whole_gets_no_weight():
+    assert weights((0.01, -0.03), (0.01, -0.02)) == [0, 0, 0]
+
+
+def test_inventing_a_structure_counts_as_harm():
+    assert learn_weights([[Outcome(1, 0.9, 0.89), Outcome(2, 0, None)]], [1, 2]) == {1: 0, 2: 0}
 
 
 def test_the_estimate_is_drawn_toward_the_true_dice():
     def offset(count):
-        return learn_normal([[Outcome(1, 0.9, by_atlases=0.8)]] * count, [1], with_network=False)[1]["offset"]
+        return learn_normal([[Outcome(1, 0.9, estimate=0.8)]] * count, [1])[1]["offset"]
 
     assert 0 < offset(1) < offset(4) < offset(100) == pytest.approx(0.1, abs=0.002)
 
@@ -89,6 +94,16 @@ def test_a_good_opinion_helps_alike_in_every_layout(tmp_path):
     assert np.array_equal(fused(tmp_path / "p.nii").labels.array, result.labels.array)
     again = fused(npz(tmp_path, STACK[[0, 3, 1, 2]], "softmax"), channel_labels=[0, 3, 1, 2])
     assert np.array_equal(again.labels.array, result.labels.array)
+
+
+@pytest.mark.parametrize("key", ["probabilities", "softmax"])
+def test_it_reads_what_nnunet_writes_of_a_scan_with_an_empty_rim(tmp_path, key):
+    """Version 1 crops the rim away. Version 2 puts it back, and may leave even the background at 0 there."""
+    box, image, stack = np.s_[1:-2, 2:-1, :], np.zeros_like(IMAGE.array), np.zeros_like(STACK)
+    image[box], stack[:, *box] = IMAGE.array[box] + 2000, STACK[:, *box]
+    file = npz(tmp_path, (stack[:, *box] if key == "softmax" else stack).astype(np.float16), key)
+    result = atlasfuse.fuse(Volume(image, GRID), ATLASES, method="mv", opinion=file, force=True, threads=1)
+    assert dice(result, TRUTH) > dice(fused(), TRUTH) + 0.05
 
 
 def test_it_has_no_say_in_what_it_does_not_know(tmp_path):

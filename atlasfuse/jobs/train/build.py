@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from atlasfuse.core.library import Library, Part
 from atlasfuse.core.structures import Atlas
 from atlasfuse.errors import log
 from atlasfuse.jobs.train.network import FIRST_SHARE, Course
-from atlasfuse.jobs.train.route import choose_route, plain_dice
+from atlasfuse.jobs.train.route import plain_dice, quickest_route, template_fits, with_template
 from atlasfuse.jobs.train.template import Template
 from atlasfuse.jobs.train.trials import Trial, held_out
 from atlasfuse.jobs.train.workshop import Training, Workshop
-from atlasfuse.learn.library.rule import Outcome, learn_normal, learn_weights
+from atlasfuse.learn.library.rule import EVEN, Outcome, learn_normal, learn_weights
 from atlasfuse.pipeline.template import DIRECT
 from atlasfuse.report.commissioning import Sample
 
@@ -47,89 +47,71 @@ class Builder:
         # What an earlier library has not seen needs no first stage to be held out from.
         unseen = [atlas for atlas in shop.without(known) if atlas in sound and atlas is not template.frame]
         spared = held_out(shop, unseen, len(unseen) if kept else None)
-        draft, plain, trials = self._by_atlases(template, spared, kept, facts)
-        final = template.auto_models(shop.atlases)
-        course = None
-        if self.training.network and (trials or (kept and kept.facts["network"])):
-            course = Course(shop, self.training, sound, kept.facts["network"] if kept else None)
-        weights = kept.parts.get("network") if kept else None
+        if spared:
+            log.info("Holding out %s.", ", ".join(sorted(atlas.name for atlas in spared)))
+        plain = {atlas: dice for atlas in spared if (dice := plain_dice(shop, atlas))}
+        draft, course = self._draft(template, spared, kept, facts), None
+        if self.training.network and (plain or (kept and kept.facts["network"])):
+            course = Course(shop, self.training, template, sound, kept.facts["network"] if kept else None)
         if course and not kept:
             log.info("Training the network on %d atlases.", len(shop.without(spared)))
-            weights = course.stage(shop.without(spared), FIRST_SHARE, self._seconds(FIRST_SHARE), None)
-        network = course.facts if course else kept and kept.facts["network"]
-        draft = _with(draft, {"network": weights} if weights else {}, network=network)
-        records = self._judged(draft, trials, plain, kept.facts["trials"] if kept else [])
-        del trials
-        structures = self._structures(records)
+            parts = course.stage(shop.without(spared), FIRST_SHARE, self._seconds(FIRST_SHARE), None)
+            draft = self._weighted(
+                _with(draft, parts, network=course.facts), dict.fromkeys(shop.structures, EVEN)
+            )
+        draft, records = self._tried(draft, plain, fresh=not kept)
+        records = [*(kept.facts["trials"] if kept else ()), *records]
+        normal = learn_normal([*map(_outcomes, records)], [*shop.structures])
+        structures = [own | dict(normal[own["label"]]) for own in draft.facts["structures"]]
+        library = _with(
+            draft, template.parts | template.auto_models(shop.atlases), structures=structures, trials=records
+        )
         # A network without weight would gain none by training on, for nothing would be left to try it on.
         if course and len(known) < len(shop.atlases) and any(own["weight"] for own in structures):
             log.info("Training the network on all atlases.")
-            weights = course.stage(sound, FIRST_SHARE if kept else 1 - FIRST_SHARE, self._seconds(1), weights)
-        parts = {**template.parts, **final, **({"network": weights} if weights else {})}
-        library = _with(replace(draft, parts={}), parts, structures=structures, trials=records)
+            share = FIRST_SHARE if kept else 1 - FIRST_SHARE
+            library = _with(library, course.stage(sound, share, self._seconds(1), draft.parts["network"]))
         before = kept.facts["doubts"] if kept else {}
         return _with(library, {}, doubts=before | self._doubts(template, library, known))
 
-    def _by_atlases(
+    def _draft(
         self, template: Template, spared: Sequence[Atlas], kept: Library | None, facts: Mapping[str, Any]
-    ) -> tuple[Library, dict[Atlas, dict[int, float]], list[Trial]]:
-        """A library that has not learnt from the spared scans; their Dice from a plain set; their trials."""
+    ) -> Library:
+        """A library that has not learnt from the spared scans, and whose estimates have no offset."""
         shop = self.shop
-        if spared:
-            log.info("Holding out %s.", ", ".join(sorted(atlas.name for atlas in spared)))
-        draft = _with(
-            template.library,
-            template.auto_models(shop.without(spared)) if spared else {},
-            **facts,
-            hounsfield=template.prepared.cases[0].hounsfield,
-            template={"atlas": shop.keys[template.frame.name], "route": DIRECT, "similarity": 0},
-            structures=[{"label": label, "name": own.name} for label, own in shop.structures.items()],
-        )
-        plain = {atlas: dice for atlas in spared if (dice := plain_dice(shop, atlas))}
+        models = template.auto_models(shop.without(spared)) if spared else {}
+        draft = _with(template.library, models, **facts, hounsfield=template.prepared.cases[0].hounsfield)
         if kept:
-            draft = _with(draft, {}, template=kept.facts["template"])
-            return draft, plain, [trial for atlas in plain if (trial := Trial.of(shop, atlas, draft))]
-        if len(plain) > 1:  # a scan would be too easy to register to a mean that it is part of
-            draft = _with(draft, {"template": template.mean(shop.without(spared))})
-        draft, trials = choose_route(shop, draft, plain)
-        return draft, plain, trials
+            parts = {name: kept.parts[name] for name in ("network", "prior") if name in kept.parts}
+            draft = _with(draft, parts, template=kept.facts["template"], network=kept.facts["network"])
+            return self._weighted(draft, {own["label"]: own["weight"] for own in kept.facts["structures"]})
+        # A scan would be too easy to register to a mean that it is part of.
+        draft = _with(draft, {"template": template.mean(shop.without(spared))}, network=None)
+        similarity = float(np.median([fit.similarity for fit in template_fits(shop, draft, spared)] or [0]))
+        return self._weighted(with_template(draft, route=DIRECT, similarity=similarity), {})
 
-    def _judged(
-        self,
-        draft: Library,
-        trials: Sequence[Trial],
-        plain: Mapping[Atlas, Mapping[int, float]],
-        earlier: Rows,
-    ) -> Rows:
-        """Each scan is labelled with the weights that the others teach, so that its Dice is honest."""
-        panels = [trial.panels(draft) for trial in trials]
-        outcomes = [trial.outcomes(own) for trial, own in zip(trials, panels, strict=True)]
-        records, labels = [], [*self.shop.structures]
-        overall = learn_weights([*map(_outcomes, earlier), *outcomes], labels)
-        for number, trial in enumerate(trials):
-            others = [*map(_outcomes, earlier), *outcomes[:number], *outcomes[number + 1 :]]
-            weights = learn_weights(others, labels) if others and any(overall.values()) else overall
-            final = trial.weighed(panels[number], weights)
-            rows = final.rows()
-            missing = {"dice": None, "by_atlases": None, "hd95": None, "assd": None}
-            invented = plain[trial.atlas].keys() - {own.label for own in outcomes[number]}  # by the plain set
-            structures = [
-                asdict(own) | rows.get(own.label, missing) | {"plain": plain[trial.atlas].get(own.label)}
-                for own in (*outcomes[number], *(Outcome(label, None) for label in sorted(invented)))
-            ]
-            records.append({"atlas": self.shop.keys[trial.atlas.name], "structures": structures})
-            self.samples.append(Sample(trial.atlas, final.result.segmentation, final.dice))
-        return [*earlier, *records]
+    def _weighted(self, draft: Library, weights: Mapping[int, float]) -> Library:
+        structures = self.shop.structures.items()
+        rows = [{"label": v, "name": own.name, "weight": weights.get(v, 0.0)} for v, own in structures]
+        return _with(draft, {}, structures=rows)
 
-    def _structures(self, records: Rows) -> Rows:
-        scans, labels = [*map(_outcomes, records)], [*self.shop.structures]
-        tried = any(len(each.curve) for scan in scans for each in scan)
-        weights = learn_weights(scans, labels) if tried else dict.fromkeys(labels, 0.0)
-        normal = learn_normal(scans, labels, with_network=any(weights.values()))
-        return [
-            {"label": label, "name": own.name, "weight": weights[label], **normal[label]}
-            for label, own in self.shop.structures.items()
-        ]
+    def _tried(
+        self, draft: Library, plain: Mapping[Atlas, Mapping[int, float]], *, fresh: bool
+    ) -> tuple[Library, Rows]:
+        """The held-out scans' records. For a fresh library they also decide the weights and the route."""
+
+        def tried(library: Library) -> list[Trial]:
+            return [trial for atlas in plain if (trial := Trial.of(self.shop, atlas, library))]
+
+        trials: Sequence[Trial] = tried(draft)
+        if fresh and draft.facts["network"]:
+            weights = learn_weights([trial.outcomes() for trial in trials], [*self.shop.structures])
+            if not all(weights.values()):
+                trials = tried(draft := self._weighted(draft, weights))
+        if fresh:
+            draft, trials = quickest_route(self.shop, draft, trials)
+        self.samples += [Sample(trial.atlas, trial.result.segmentation, trial.dice) for trial in trials]
+        return draft, [trial.record(plain[trial.atlas]) for trial in trials]
 
     def _doubts(self, template: Template, library: Library, known: Sequence[Atlas]) -> dict[str, str]:
         """Why an atlas's labels look wrong, by its key. The library clears a suspect by drawing alike."""

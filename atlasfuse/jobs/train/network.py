@@ -18,6 +18,8 @@ from atlasfuse.core.volume import Volume
 from atlasfuse.errors import log
 from atlasfuse.io.library_scans import read_part, write_part
 from atlasfuse.io.store import fingerprint, remembered
+from atlasfuse.jobs.train.poll import Poll
+from atlasfuse.jobs.train.template import Template
 from atlasfuse.jobs.train.workshop import Training, Workshop
 from atlasfuse.learn import network
 from atlasfuse.runtime.workers import Workers
@@ -49,6 +51,7 @@ def label_groups(shop: Workshop) -> list[list[int]]:
 class Course:
     shop: Workshop
     training: Training
+    template: Template
     pupils: Sequence[Atlas]  # all that the network may learn from
     earlier: Mapping[str, Any] | None = None  # the facts of a network that is continued
 
@@ -61,9 +64,10 @@ class Course:
 
     def stage(
         self, atlases: Sequence[Atlas], share: float, seconds: float | None, start: Part | None
-    ) -> Part:
-        """The weights after this share of the plan's steps, or after so many seconds."""
-        plan, atlases = network.Plan.from_json(self.facts["plan"]), [a for a in atlases if a in self.pupils]
+    ) -> dict[str, Part]:
+        """The library's parts after this share of the plan's steps, or after so many seconds."""
+        plan, atlases = self._plan, [a for a in atlases if a in self.pupils]
+        atlases = [atlas for atlas in atlases if not plan.guided or atlas in self._poll.placements]
         before = start and [float(np.sum(array, dtype=float)) for _, array in sorted(start.items())]
         key = (
             "network",
@@ -80,6 +84,7 @@ class Course:
             return network.train(
                 [self._scans[atlas] for atlas in atlases],
                 plan,
+                priors=[self._poll.prior_for(atlas, atlases) for atlas in atlases if plan.guided],
                 steps=max(1, round(share * plan.steps)),
                 seconds=seconds,
                 seed=2 * self.training.seed + bool(start),
@@ -89,7 +94,16 @@ class Course:
                 workers=Workers(self.shop.workers.threads, self.shop.workers.progress or _Lines()),
             ).weights
 
-        return remembered(self.shop.folder, key, compute)
+        prior = {"prior": self._poll.tally(atlases)} if plan.guided else {}
+        return {"network": remembered(self.shop.folder, key, compute), **prior}
+
+    @cached_property
+    def _plan(self) -> network.Plan:
+        return network.Plan.from_json(self.facts["plan"])
+
+    @cached_property
+    def _poll(self) -> Poll:
+        return Poll(self.template, self._plan, self._scans)
 
     @cached_property
     def _groups(self) -> list[list[int]]:

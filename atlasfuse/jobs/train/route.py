@@ -1,4 +1,4 @@
-"""Chooses how a target reaches the atlases: the quickest way that loses nothing on the held-out scans."""
+"""Chooses how a target reaches the atlases: the quickest way that costs the held-out scans little Dice."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,14 +8,16 @@ import numpy as np
 
 from atlasfuse.core.library import Library
 from atlasfuse.core.structures import Atlas
+from atlasfuse.errors import log
 from atlasfuse.io.store import remembered
 from atlasfuse.jobs.train.trials import Trial
 from atlasfuse.jobs.train.workshop import Workshop
-from atlasfuse.pipeline.template import DIRECT, ROUTES, fit_template
+from atlasfuse.pipeline.template import ROUTES, fit_template, template_pair
+from atlasfuse.register.pair import Fit
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
 
-_LOSS = 0.003  # of mean Dice: what a quicker way may cost, with its standard error added
+_LOSS = 0.004  # of mean Dice: what a quicker way may cost, with its standard error added
 
 
 def plain_dice(shop: Workshop, atlas: Atlas) -> dict[int, float]:
@@ -30,26 +32,37 @@ def plain_dice(shop: Workshop, atlas: Atlas) -> dict[int, float]:
     return dict(zip(found["labels"].tolist(), found["dice"].tolist(), strict=True))
 
 
-def choose_route(
-    shop: Workshop, draft: Library, plain: Mapping[Atlas, Mapping[int, float]]
-) -> tuple[Library, list[Trial]]:
-    """The library with its route, and the held-out scans as its atlases label them by that route."""
-    if not plain:
-        return draft, []
-    fits = [fit_template(Scan.of(atlas.images), draft, Alignment(shop.folder)) for atlas in plain]
-    usual = {**draft.facts["template"], "similarity": float(np.median([fit.similarity for fit in fits]))}
-    for route in ROUTES if len(plain) > 1 else [DIRECT]:  # one scan cannot show that nothing is lost
-        library = replace(draft, facts={**draft.facts, "template": {**usual, "route": route}})
-        trials, losses = [], []
-        for atlas, dice in plain.items():
-            if trial := Trial.of(shop, atlas, library):
-                trials.append(trial)
-            losses.append(_mean(dice) - _mean(trial.dice if trial else {}))
-            if route != DIRECT and sum(losses) > 2 * _LOSS * len(plain):  # the rest will hardly make it good
+def with_template(draft: Library, **facts: Any) -> Library:
+    return replace(draft, facts={**draft.facts, "template": {**draft.facts["template"], **facts}})
+
+
+def template_fits(shop: Workshop, library: Library, atlases: Sequence[Atlas]) -> list[Fit]:
+    """Of each atlas as a target."""
+
+    def fit(atlas: Atlas) -> Fit:
+        pair = template_pair(Scan.of(atlas.images, atlas.coverage), library)
+        return fit_template(pair, library, Alignment(shop.folder))
+
+    return shop.workers.map(fit, atlases, "Placing scans on the template")
+
+
+def quickest_route(
+    shop: Workshop, draft: Library, direct: Sequence[Trial]
+) -> tuple[Library, Sequence[Trial]]:
+    """The library with its route, and the scans of the `direct` trials as it labels them."""
+    for route in ROUTES[:-1] if len(direct) > 1 else ():  # one scan cannot show that nothing is lost
+        library, trials, losses = with_template(draft, route=route), [], []
+        for best in direct:
+            if not (trial := Trial.of(shop, best.atlas, library)):
                 break
-        if len(losses) == len(plain) and _harmless(losses):
-            break
-    return library, trials
+            trials.append(trial)
+            losses.append(_mean(best.dice) - _mean(trial.dice))
+            if sum(losses) > 2 * _LOSS * len(direct):  # the rest will hardly make it good
+                break
+        log.debug("Route %s loses %s.", route, np.round(losses, 4))
+        if len(losses) == len(direct) and _harmless(losses):
+            return library, trials
+    return draft, direct
 
 
 def _harmless(losses: Sequence[float]) -> bool:

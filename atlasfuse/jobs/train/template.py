@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,15 +19,17 @@ from atlasfuse.jobs.train.workshop import Workshop, silence
 from atlasfuse.learn.auto.training import fit
 from atlasfuse.pipeline.align import register
 from atlasfuse.pipeline.prepare import Prepared, prepare
-from atlasfuse.pipeline.template import stored_transform, transform_part
+from atlasfuse.pipeline.template import stored_transform, template_scan, transform_part
 from atlasfuse.quality.agreement import Agreement, median_where
 from atlasfuse.quality.extent import native_facts
 from atlasfuse.quality.survey import Survey, screen
 from atlasfuse.register.apply import warped_atlas
 from atlasfuse.register.contrast import SAME
+from atlasfuse.register.pair import Pair
 from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
 from atlasfuse.register.transform import whole
+from atlasfuse.register.zone import Zone
 
 _CANDIDATES = 3  # atlases that are tried as the template's frame, if the others do not fit the first
 _FITTING = 0.75  # the share of them that must
@@ -42,14 +44,14 @@ class Template:
 
     @classmethod
     def build(cls, shop: Workshop) -> Template:
-        """The mean of the atlases, registered to the most typical of them."""
+        """The mean of the atlases, registered to the most typical of them and then to their first mean."""
         tried = []
         for frame in _typical_first(shop)[:_CANDIDATES]:
             tried.append(cls(shop, frame, _transforms(shop, frame, shop.atlases)))
             if len(tried[-1].parts) >= _FITTING * len(set(shop.keys.values())):
                 break
         best = max(tried, key=lambda each: len(each.parts))
-        return cls(shop, best.frame, {**best.parts, "template": best.mean(shop.atlases)})
+        return best._averaged()._polished(shop.atlases)._averaged()
 
     @classmethod
     def extend(cls, shop: Workshop, earlier: Library) -> Template:
@@ -60,11 +62,39 @@ class Template:
             name: part for name, part in earlier.parts.items() if name.startswith(("template", "transform"))
         }
         # With the frame among them, one atlas always fits, and sets the standard for the others.
-        return cls(shop, frame, (_transforms(shop, frame, [frame, *added]) if added else {}) | kept)
+        return cls(
+            shop, frame, (_transforms(shop, frame, [frame, *added]) if added else {}) | kept
+        )._polished(added)
+
+    def _averaged(self) -> Template:
+        return replace(self, parts={**self.parts, "template": self.mean(self.shop.atlases)})
+
+    def _polished(self, atlases: Sequence[Atlas]) -> Template:
+        """A target is registered to the mean, so its way to an atlas is truer if that atlas was too."""
+
+        def polish(atlas: Atlas) -> dict[str, Part]:
+            scan, start = Scan.of(atlas.images, atlas.coverage), stored_transform(self.library, atlas)
+            if not start or not (zone := Zone.of(atlas.labels.read(), scan)):
+                return {}
+            name, pair = f"transform-{self.shop.keys[atlas.name]}", Pair(self.scan, scan, zone)
+            key = "polished", name, self.scan.digest
+            return {
+                name: remembered(self.shop.folder, key, lambda: transform_part(pair.deform(start).transform))
+            }
+
+        found = self.shop.workers.map(polish, atlases, "Registering to the mean")
+        return replace(
+            self, parts={**self.parts, **{name: own for each in found for name, own in each.items()}}
+        )
+
+    @cached_property
+    def scan(self) -> Scan:
+        return template_scan(self.library)
 
     @cached_property
     def library(self) -> Library:
-        return Library("the library", self.shop.atlases, self.shop.keys, parts=self.parts)
+        facts = {"template": {"atlas": self.shop.keys[self.frame.name]}}
+        return Library("the library", self.shop.atlases, self.shop.keys, facts, self.parts)
 
     @cached_property
     def prepared(self) -> Prepared:

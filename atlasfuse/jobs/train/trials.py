@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,21 +13,21 @@ import numpy as np
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.layers import label_map
 from atlasfuse.core.library import Library
-from atlasfuse.core.scores import CODE, LabelScores
+from atlasfuse.core.scores import CODE
 from atlasfuse.core.structures import Atlas, Segmentation
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError, log
+from atlasfuse.evaluate.columns import rounded
 from atlasfuse.evaluate.metrics import measure
 from atlasfuse.jobs.train.workshop import Workshop, silence
-from atlasfuse.learn.library.panel import Panel
-from atlasfuse.learn.library.rule import WEIGHTS, Outcome
-from atlasfuse.pipeline.library import network_opinions
+from atlasfuse.learn.library.rule import Outcome
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
 
 FEWEST_PEOPLE = 4  # to spare one for a trial
 _MOST_HELD_OUT = 6
+_DISTANCES = "hd95", "assd"
 
 
 def held_out(shop: Workshop, candidates: Sequence[Atlas], count: int | None = None) -> list[Atlas]:
@@ -50,7 +50,6 @@ class Trial:
     shop: Workshop
     atlas: Atlas
     result: Result
-    expected: Mapping[int, float] = field(default_factory=dict)  # by label, as in `Calibration`
 
     @classmethod
     def of(cls, shop: Workshop, atlas: Atlas, library: Library | None) -> Trial | None:
@@ -69,15 +68,18 @@ class Trial:
 
     @cached_property
     def dice(self) -> dict[int, float]:
-        return self.dice_of(self.result.scores)
+        return self.dice_of(None)
 
-    def dice_of(self, scores: Sequence[LabelScores]) -> dict[int, float]:
-        """Of each structure that the atlas has, or that it speaks against and the scores invent."""
+    def dice_of(self, part: str | None) -> dict[int, float]:
+        """Of each structure that the atlas has, or that it speaks against and the result invents.
+
+        A `part` is "atlases" or "network", for what that gives alone.
+        """
         found = {}
-        for (case, own), (codes, sizes) in zip(
-            zip(self.result.prepared.cases, scores, strict=True), self._true_codes, strict=True
-        ):
-            labels = own.code_map()
+        for (case, own), (codes, sizes) in zip(self.result.groups(), self._true_codes, strict=True):
+            if part == "network" and part not in own.maps:
+                continue
+            labels = own.map(part) if part and part in own.maps else own.code_map()
             drawn = np.flatnonzero(labels)
             mine, true = labels.ravel()[drawn], codes.ravel()[drawn]
             common, total = (np.bincount(each, minlength=sizes.size) for each in (mine[mine == true], mine))
@@ -105,59 +107,33 @@ class Trial:
             found.append((np.searchsorted(case.values, labels.on(case.grid).array).astype(CODE), sizes))
         return found
 
-    def panels(self, library: Library) -> list[Panel | None]:
-        """Each case's scores, with those of the library's network if it has one."""
-        if "network" not in library.parts:
-            return [None] * len(self.result.scores)
-        labels, channels = {v: v for v in self.shop.structures}, [image.read() for image in self.atlas.images]
-        opinions = network_opinions(library, labels, channels, self.result.prepared.cases)
-        groups = zip(self.result.groups(), opinions, strict=True)
-        return [Panel(case, scores, own) if own else None for (case, scores), own in groups]
-
-    def weighed(self, panels: Sequence[Panel | None], weights: Mapping[int, float]) -> Trial:
-        """As a library with these weights would label it."""
-        scores, expected = [*self.result.scores], dict[int, float]()
-        for number, panel in enumerate(panels):
-            if panel:
-                labels = panel.case.values.tolist()
-                decided, own = panel.decided(np.array([weights.get(label, 0) for label in labels]))
-                scores[number] = replace(decided, details=scores[number].details)
-                expected |= dict(zip(labels, own.round(4).tolist(), strict=True))
-        return replace(self, result=replace(self.result, scores=scores), expected=expected)
-
-    def _dice_at(self, panels: Sequence[Panel | None], weight: float) -> dict[int, float]:
-        pairs = zip(self.result.scores, panels, strict=True)
-        return self.dice_of([p.mixed(np.full(p.case.values.size, weight)) if p else own for own, p in pairs])
-
-    def outcomes(self, panels: Sequence[Panel | None]) -> list[Outcome]:
-        """With the Dice at each weight of the network. A structure that is rightly left empty scores 1."""
-        weights = WEIGHTS if any(panels) else ()
-        curves = [self._dice_at(panels, weight) for weight in weights]
-        agreements = {
-            label: round(dice, 4)
-            for case, panel in zip(self.result.prepared.cases, panels, strict=True)
-            if panel
-            for label, dice in zip(case.values.tolist(), panel.agreement().tolist(), strict=True)
-            if math.isfinite(dice)
-        }
+    def outcomes(self) -> list[Outcome]:
+        estimates = {row["label"]: row["estimated_dice"] for row in self.result.quality["structures"]}
+        rows = [row for scores in self.result.scores for row in scores.details.get("network", ())]
+        agreements, alone = {row["label"]: row["agreement"] for row in rows}, self.dice_of("atlases")
         return [
-            Outcome(v, self.dice.get(v, 1), [curve.get(v, 1) for curve in curves], agreements.get(v))
-            for v in sorted(set(self.dice).union(*curves))
+            Outcome(
+                label, self.dice.get(label), alone.get(label), agreements.get(label), estimates.get(label)
+            )
+            for label in sorted({*self.dice, *alone})
         ]
 
-    def rows(self) -> dict[int, dict[str, Any]]:
-        """Each structure's Dice, its distances in mm, and the estimate of Dice that the atlases give."""
-        estimates = {row["label"]: row["estimated_dice"] for row in self.result.quality["structures"]}
+    def record(self, plain: Mapping[int, float]) -> dict[str, Any]:
+        """Each structure's outcome, its distances in mm, and the Dice of the network and of a plain set."""
+        outcomes, network = {each.label: each for each in self.outcomes()}, self.dice_of("network")
         measured = {each.label: each.values for each in measure(self.result.segmentation, self.truth)}
-        return {
-            label: {
-                "dice": dice,
-                "expected": self.expected.get(label),
-                "by_atlases": estimates.get(label),
-                **{
-                    n: round(mm, 3) if math.isfinite(mm := measured[label][n]) else None
-                    for n in ("hd95", "assd")
-                },
+
+        def row(label: int) -> dict[str, Any]:
+            distances = {
+                name: measured[label][name] if label in self.dice else math.nan for name in _DISTANCES
             }
-            for label, dice in self.dice.items()
+            return (
+                asdict(outcomes.get(label, Outcome(label, None)))
+                | {"network": network.get(label), "plain": plain.get(label)}
+                | {name: rounded(mm) if math.isfinite(mm) else None for name, mm in distances.items()}
+            )
+
+        return {
+            "atlas": self.shop.keys[self.atlas.name],
+            "structures": [*map(row, sorted({*outcomes, *plain}))],
         }

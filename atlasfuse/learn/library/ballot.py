@@ -1,15 +1,16 @@
 """Joins a second opinion, such as a network's, to the atlases' scores."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from atlasfuse.core.pieces import Pieces
-from atlasfuse.core.scores import CODE, LabelScores, normalised
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
 from atlasfuse.core.volume import Array
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import f32_1d, f64_1d, i64_1d, u16_1d
 
 _SUPPORT = 0.3  # the atlases' mean probability in a lesser piece, for it to stay
 _ROUNDS = 3  # since a runner-up that takes over may be no better founded
@@ -44,7 +45,7 @@ class Ballot:
     def agreement(self) -> Array:
         """(L,) the Dice of the two, once the atlases have ruled out the other's far pieces."""
         theirs = self.other.code_map()
-        theirs *= theirs == self.mixed(np.ones(self.count)).code_map()
+        theirs.ravel()[self._stray(theirs)] = 0
         return dice_by_code(self.atlases.code_map(), theirs, self.count)
 
     def mixed(self, weights: Array) -> LabelScores:
@@ -52,51 +53,116 @@ class Ballot:
 
         Each voxel takes those of the structures that claim it, as far as they do.
         """
-        both, own, theirs = self._candidates
-        if not both.voxels.size:
-            return both
-        claims, firsts = (own + theirs + np.float32(1e-6)) * (both.codes != 0), both.starts[:-1]
-        claimed = np.add.reduceat(claims * weights.astype(np.float32)[both.codes], firsts)
-        share = (claimed / np.maximum(np.add.reduceat(claims, firsts), 1e-9))[both.rows]
-        return self.supported(replace(both, scores=normalised(both.starts, own + share * (theirs - own))))
-
-    @cached_property
-    def _candidates(self) -> tuple[LabelScores, Array, Array]:
-        """Those of either opinion, and what each gives them."""
-        sides, base = (self.atlases, self.other), self.atlases.code_map()
-        listed = (self.atlases.base != self.other.base).ravel()
-        for side in sides:
-            listed[side.voxels] = True
-        voxels, parts = np.flatnonzero(listed), []
-        for side in sides:
-            rows = np.searchsorted(voxels, side.voxels).astype(np.int32)
-            sure = np.delete(np.arange(voxels.size, dtype=np.int32), rows)
-            parts.append((rows[side.rows], side.codes, side.scores))
-            parts.append((sure, side.base.ravel()[voxels[sure]], np.ones(sure.size, np.float32)))
-        both = LabelScores.from_parts(base, voxels, parts)
-        own, theirs = (side.lookup(voxels, both.starts, both.codes)[0] for side in sides)
-        return both, own, theirs
+        own, other = self.atlases, self.other
+        listed = (own.base != other.base).ravel()
+        listed[own.voxels] = listed[other.voxels] = True
+        voxels = np.flatnonzero(listed)
+        room = own.codes.size + other.codes.size + 2 * voxels.size - own.voxels.size - other.voxels.size
+        starts, codes = np.zeros(voxels.size + 1, np.int64), np.empty(room, CODE)
+        scores, theirs = np.empty((2, room), np.float32)
+        _mix(_flat(own), _flat(other), weights.astype(np.float32), voxels, starts, codes, scores, theirs)
+        entries = slice(0, starts[-1])
+        return self.supported(
+            LabelScores(own.code_map(), voxels, starts, codes[entries], scores[entries].copy())
+        )
 
     def supported(self, scores: LabelScores) -> LabelScores:
         """Without the pieces that the atlases rule out."""
         for _ in range(_ROUNDS):
-            if not scores.voxels.size or not (stray := self._stray(scores)).size:
+            stray = self._stray(scores.code_map())
+            rows = np.searchsorted(scores.voxels, stray).clip(max=scores.voxels.size - 1)
+            if not scores.voxels.size or not (rows := rows[scores.voxels[rows] == stray]).size:
                 break
             kept = np.ones(scores.codes.size, bool)
-            kept[stray] = False
+            kept[scores.winners[rows]] = False
             scores = scores.keeping(kept)
         return scores
 
-    def _stray(self, scores: LabelScores) -> Array:
-        """The winning entries of pieces where no atlas has the structure, and of lesser ones where few do.
+    def _stray(self, code_map: Array) -> Array:
+        """The flat voxels of pieces where no atlas has the structure, and of lesser ones where few do.
 
         A structure's main piece is the one that the atlases back most, however large another is.
         """
-        pieces = Pieces.of(scores.code_map())
-        owners, winners = pieces.at(scores.voxels), scores.codes[scores.winners]
-        own = self.atlases.lookup(scores.voxels, np.arange(winners.size + 1), winners)[0]
-        backing = pieces.sizes - np.bincount(owners, 1 - own, pieces.sizes.size)
+        pieces = Pieces.of(code_map)
+        bounds, backing = np.append(pieces.starts, code_map.size), np.zeros(pieces.sizes.size)
+        _back(_flat(self.atlases), bounds, pieces.owners, pieces.codes, backing)
         most = np.zeros(self.count)
         np.maximum.at(most, pieces.codes, backing)
         weak = (backing < most[pieces.codes]) & (backing < _SUPPORT * pieces.sizes)
-        return scores.winners[((weak | (backing < 1e-3)) & (pieces.codes > 0))[owners]]
+        runs = np.flatnonzero(((weak | (backing < 1e-3)) & (pieces.codes > 0))[pieces.owners])
+        lengths = bounds[runs + 1] - bounds[runs]
+        return np.arange(lengths.sum()) + np.repeat(bounds[runs + 1] - np.cumsum(lengths), lengths)
+
+
+class _Flat(NamedTuple):
+    base: u16_1d
+    voxels: i64_1d
+    starts: i64_1d
+    codes: u16_1d
+    scores: f32_1d
+
+
+def _flat(scores: LabelScores) -> _Flat:
+    return _Flat(scores.base.ravel(), scores.voxels, scores.starts, scores.codes, scores.scores)
+
+
+@step
+def _entries(side: _Flat, row: int, voxel: int) -> tuple[int, int, int]:
+    """The voxel's entries, with -1 for the one that a sure voxel has; and the row to look at next."""
+    if row < side.voxels.size and side.voxels[row] == voxel:
+        return side.starts[row], side.starts[row + 1], row + 1
+    return -1, 0, row
+
+
+@step
+def _entry(side: _Flat, voxel: int, entry: int, stop: int) -> tuple[Any, Any]:
+    if entry >= stop:
+        return ABSTAIN, 0.0
+    if entry < 0:
+        return np.int64(side.base[voxel]), 1.0
+    return np.int64(side.codes[entry]), np.float64(side.scores[entry])
+
+
+@kernel
+def _mix(
+    own: _Flat,
+    other: _Flat,
+    weights: f32_1d,
+    voxels: i64_1d,
+    starts: i64_1d,
+    codes: u16_1d,
+    scores: f32_1d,
+    theirs: f32_1d,
+) -> None:
+    own_row = other_row = used = 0
+    for v in range(voxels.size):
+        i, own_stop, own_row = _entries(own, own_row, voxels[v])
+        j, other_stop, other_row = _entries(other, other_row, voxels[v])
+        claims = claimed = 0.0
+        while i < own_stop or j < other_stop:
+            (a, p), (b, q) = _entry(own, voxels[v], i, own_stop), _entry(other, voxels[v], j, other_stop)
+            p, q = p * (a <= b), q * (b <= a)
+            codes[used], scores[used], theirs[used] = min(a, b), p, q
+            claim = (p + q + 1e-6) * (min(a, b) != 0)
+            claims, claimed = claims + claim, claimed + claim * weights[min(a, b)]
+            i, j, used = i + (a <= b), j + (b <= a), used + 1
+        share = claimed / max(claims, 1e-9)
+        for e in range(starts[v], used):
+            scores[e] += share * (theirs[e] - scores[e])
+        starts[v + 1] = used
+
+
+@kernel
+def _back(atlases: _Flat, bounds: i64_1d, owners: i64_1d, codes: u16_1d, backing: f64_1d) -> None:
+    """Adds up, over the runs of each piece of a structure, the probability that the atlases give it."""
+    row = 0
+    for run in range(owners.size):
+        code, total = codes[owners[run]], 0.0
+        for voxel in range(bounds[run], bounds[run + 1] if code else 0):
+            while row < atlases.voxels.size and atlases.voxels[row] < voxel:
+                row += 1
+            first, stop, _ = _entries(atlases, row, voxel)
+            for entry in range(first, stop):
+                found, score = _entry(atlases, voxel, entry, stop)
+                total += score * (found == code)
+        backing[owners[run]] += total

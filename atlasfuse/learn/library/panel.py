@@ -54,6 +54,10 @@ class Panel:
         """The Dice of the atlases and the opinion, or NaN."""
         return np.select([each.speaks for each in self.opinions], [b.agreement for b in self.ballots], np.nan)
 
+    def alone(self) -> Array:
+        """(Z, Y, X) the codes that the opinions give by themselves."""
+        return self.mixed(np.ones(self.case.values.size)).code_map()
+
     def mixed(self, weights: Array) -> LabelScores:
         scores = self.atlases
         for ballot, opinion in zip(self.ballots, self.opinions, strict=True):
@@ -66,6 +70,6 @@ class Panel:
         scores = mix = self.mixed(weights)
         if mix is not self.atlases and mix.voxels.size:
             likely = mix.keeping(mix.scores > _HOPELESS)
-            scores = favour_dice(follow_contours(likely, self.case), self.case.values.size)
+            scores = favour_dice(follow_contours(likely, self.case), self.case.values.size, self.case.workers)
             scores = constrain(self.ballots[0].supported(scores), self.case)
         return scores, expected_overlap(scores.code_map(), mix, self.case.values.size)[0]

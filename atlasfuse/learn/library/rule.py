@@ -1,7 +1,7 @@
-"""The network's weight for each structure, and what to expect of the result, from a few held-out scans.
+"""Where the network counts, and what to expect of the result, from a few held-out scans.
 
-So few scans would teach their own quirks. Each structure is therefore drawn toward the others, and all
-toward a default.
+So few scans would teach their own quirks: weights that were fitted to them did no better on other patients
+than an even mix. So a structure leaves the even mix only if the network clearly harms it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,67 +10,51 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasfuse.core.volume import Array
-from atlasfuse.quality.calibration import uncalibrated
 
-WEIGHTS = np.linspace(0, 1, 6)  # that are tried
-_DEFAULT, _MOST = 0.53, 0.8  # above a half, for the final network has seen more than the one on trial
-_PER_LEAD = 3  # how the default follows the network's lead in Dice over the atlases
-_PULL = 0.25  # the Dice that one scan must gain to move a weight by 1, growing with the square
-_FAR_BEHIND = 0.03  # in Dice: such a network must show a gain to be used at all
+EVEN = 0.5
+_HARM_TO_ALL, _HARM_TO_ONE = 0.005, 0.03  # in Dice
 _OTHERS = 3  # scans that all structures together count for, beside those of one
 _NO_OFFSET = 1  # scans that speak for the uncalibrated estimate
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one structure in one held-out scan."""
+    """Of one structure in one held-out scan. A Dice is None if the structure was rightly left empty."""
 
     label: int
-    dice: float | None  # None if it was rightly left empty
-    curve: Sequence[float] = ()  # its Dice at each of WEIGHTS
+    dice: float | None
+    atlases: float | None = None  # the Dice of the atlases alone
     agreement: float | None = None  # of the network and the atlases
-    expected: float | None = None  # as in `Calibration`
-    by_atlases: float | None = None  # the estimate of Dice that a plain set gives
+    estimate: float | None = None  # of `dice`, without an offset
 
 
 def learn_weights(scans: Sequence[Sequence[Outcome]], labels: Sequence[int]) -> dict[int, float]:
-    """All are 0 if the network only does harm."""
-    tried = [each for scan in scans for each in scan if len(each.curve)]
-    if not tried:
-        return dict.fromkeys(labels, _DEFAULT)
-    common = np.mean([each.curve for each in tried], 0)
-    if common[1:].max() < common[0] and common[-1] < common[0] - _FAR_BEHIND:
+    """From the outcomes of an even mix. All are 0 if the network does harm on the whole."""
+    gains: dict[int, list[float]] = {label: [] for label in labels}
+    for each in (each for scan in scans for each in scan):
+        mixed, alone = (1 if dice is None else dice for dice in (each.dice, each.atlases))
+        gains[each.label].append(mixed - alone)
+    if sum(gain + _HARM_TO_ALL for own in gains.values() for gain in own) < 0:
         return dict.fromkeys(labels, 0.0)
-
-    def best(label: int) -> float:
-        own = [each.curve for each in tried if each.label == label]
-        curve = (np.sum(own, 0) + _OTHERS * common) / (len(own) + _OTHERS)
-        fine = np.linspace(0, 1, 21)
-        default = np.clip(_DEFAULT + _PER_LEAD * (curve[-1] - curve[0]), 0, _MOST)
-        gains = np.interp(fine, WEIGHTS, curve) - _PULL / len(scans) * (fine - default) ** 2
-        return round(float(fine[gains.argmax()]), 2)
-
-    return {label: best(label) for label in labels}
+    harmed = {v for v, own in gains.items() if len(own) > 1 and max(own) < 0 and np.mean(own) < -_HARM_TO_ONE}
+    return {label: EVEN * (label not in harmed) for label in labels}
 
 
-def learn_normal(
-    scans: Sequence[Sequence[Outcome]], labels: Sequence[int], *, with_network: bool
-) -> dict[int, Mapping[str, float]]:
+def learn_normal(scans: Sequence[Sequence[Outcome]], labels: Sequence[int]) -> dict[int, Mapping[str, float]]:
     """For each label, the `offset` of its estimated Dice, and the usual `agreement` if that was seen."""
-    judged = [each for scan in scans for each in scan if each.by_atlases is not None and each.dice]
-    columns = [
+    judged = [each for scan in scans for each in scan if each.estimate is not None and each.dice]
+    dice, estimates, agreements = (
         np.array([getattr(each, name) for each in judged], float)
-        for name in ("by_atlases", "agreement", "expected")
-    ]
-    columns[1] += 0 if with_network else np.nan
-    errors = np.array([each.dice for each in judged]) - uncalibrated(*columns)
+        for name in ("dice", "estimate", "agreement")
+    )
+    errors = dice - estimates
     common = _median(errors) * len(scans) / (len(scans) + _NO_OFFSET)
     normal: dict[int, Mapping[str, float]] = {}
     for label in labels:
         own = np.array([each.label == label for each in judged], bool)
         offset = common + (_median(errors[own]) - common) * own.sum() / (own.sum() + _OTHERS)
-        agreements = columns[1][own & np.isfinite(columns[1])]
-        usual = {"agreement": round(_median(agreements), 4)} if agreements.size else {}
+        seen = agreements[own & np.isfinite(agreements)]
+        usual = {"agreement": round(_median(seen), 4)} if seen.size else {}
         normal[label] = {"offset": round(float(offset), 4), **usual}
     return normal
 

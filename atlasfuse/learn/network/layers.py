@@ -65,14 +65,16 @@ class Filter:
         return out
 
 
-def features(model: Model, slices: Slices, workers: Workers, number: int = 0) -> Slices:
+def features(model: Model, slices: Slices, workers: Workers, hints: Slices | None, number: int = 0) -> Slices:
     """What a level makes of the slices that enter it, with the help of all levels below."""
     level, *below = model.plan.levels[number:]
-    for layer in (level.enter, level.encode):
-        slices = _convolved(model, layer, slices, workers)
+    slices = _convolved(model, level.enter, slices, workers)
+    if hints and number == 1:
+        slices = (np.add(plane, hint, out=plane) for plane, hint in zip(slices, hints, strict=True))
+    slices = _convolved(model, level.encode, slices, workers)
     if below:
         skips: deque[Array] = deque()
-        lower = features(model, _remembered(slices, skips), workers, number + 1)
+        lower = features(model, _remembered(slices, skips), workers, hints, number + 1)
         slices = _risen(model, below[0], lower, skips, workers)
     return _convolved(model, level.decode, slices, workers)
 

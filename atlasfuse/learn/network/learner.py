@@ -11,8 +11,10 @@ from torch.nn import functional
 
 from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.core.volume import Array
+from atlasfuse.errors import log
 from atlasfuse.learn.network.model import EPSILON, NORMS, Convolution, Plan, folded
 from atlasfuse.learn.network.patches import Example
+from atlasfuse.learn.network.prior import MOST, odds
 
 _KERNEL_RATE, _KERNEL_DECAY, _MOMENTUM = 0.02, 0.1, 0.9
 _OTHER_RATE, _SQUARES_MOMENTUM = 0.015, 0.99
@@ -37,11 +39,9 @@ class Learner:
 
     def learn(self, examples: Example, step: int, rate: float, settled: bool) -> float:
         """One step, at a share of the full learning rate. Returns the loss."""
-        features = self.features(examples.image, settled)
-        losses = (
-            self._loss(group, features, examples.codes[:, group], examples.undrawn[:, group, :classes], step)
-            for group, classes in enumerate(self.plan.classes)
-        )
+        hints = self.hints(examples.candidates, examples.shares) if self.plan.guided else None
+        features = self.features(examples.image, settled, hints)
+        losses = (self._loss(group, features, examples, step) for group in range(len(self.plan.classes)))
         loss = torch.stack(list(losses)).mean()
         gradients = torch.autograd.grad(loss, [self.state[name] for name in self.learnt])
         with torch.no_grad():
@@ -52,12 +52,26 @@ class Learner:
                 update(name, gradient * scale, step, rate)
         return loss.item()
 
-    def features(self, images: Array, settled: bool) -> Tensor:
+    def hints(self, candidates: Array, shares: Array) -> Tensor:
+        """What the (N, G, Z, Y, X, K) priors add to the second level."""
+        z, y, x = self.plan.levels[1].enter.stride
+        parts = []
+        for group, classes in enumerate(self.plan.classes):
+            codes, own = (each[:, group, ::z, ::y, ::x] for each in (candidates, shares))
+            dense = torch.zeros((own[..., 0].size, classes), device=self.device)
+            dense.scatter_add_(
+                1, self._indices(codes).flatten(0, 3), self._tensor(own.reshape(len(dense), -1))
+            )
+            parts.append(dense @ self.state[f"hint{group}.matrix"])
+        return sum(parts[1:], parts[0]).to(self.precision).view(*own.shape[:4], -1).permute(0, 4, 1, 2, 3)
+
+    def features(self, images: Array, settled: bool, hints: Tensor | None = None) -> Tensor:
         """(voxels, features) of (N, C, Z, Y, X) images. Once settled, it normalises as on a target."""
         levels, skips = self.plan.levels, []
         x = self._tensor(images).to(self.precision)
-        for level in levels:
-            x = self._convolve(self._convolve(x, level.enter, settled), level.encode, settled)
+        for number, level in enumerate(levels):
+            x = self._convolve(x, level.enter, settled)
+            x = self._convolve(x + hints if number == 1 and hints is not None else x, level.encode, settled)
             skips.append(x)
         for number, level in reversed(list(enumerate(levels))):
             x = self._convolve(x, level.decode, settled)
@@ -72,6 +86,9 @@ class Learner:
         tensor = torch.empty(array.shape, dtype=torch.float32, device=self.device, memory_format=layout)
         return tensor.copy_(torch.tensor(array))
 
+    def _indices(self, codes: Array) -> Tensor:
+        return torch.from_numpy(codes.astype(np.int64, "C")).to(self.device)
+
     def _convolve(self, x: Tensor, layer: Convolution, settled: bool) -> Tensor:
         padding = layer.depth // 2, 1, 1
         if x.shape[2] == 2 and layer.depth == 3:
@@ -85,17 +102,24 @@ class Learner:
         x = functional.conv3d(x, kernel, None, layer.stride, padding)
         return functional.batch_norm(x, mean, variance, gain, bias, True, 0.05, EPSILON).relu_()
 
-    def _loss(self, group: int, features: Tensor, codes: Array, undrawn: Array, step: int) -> Tensor:
+    def _loss(self, group: int, features: Tensor, examples: Example, step: int) -> Tensor:
         """Cross-entropy, plus 1 less the soft Dice of the structures in the batch."""
-        classes = undrawn.shape[1]
+        classes = self.plan.classes[group]
+        codes, undrawn = examples.codes[:, group], examples.undrawn[:, group, :classes]
         every = math.ceil(codes.size * classes / _SCORES) | 1  # odd, so as not to keep step with the strides
         chosen = slice(step % every, None, every)
         patches, codes = np.arange(codes.size)[chosen] // codes[0].size, codes.ravel()[chosen]
         known = self._tensor(codes != ABSTAIN)
-        truth = torch.tensor(np.where(codes == ABSTAIN, 0, codes).astype(np.int64), device=self.device)
+        truth = self._indices(np.where(codes == ABSTAIN, 0, codes))
         matrix, bias = self.state[f"head{group}.matrix"], self.state[f"head{group}.bias"]
         # With the classes first, the softmax runs along whole vectors of voxels.
-        logs = torch.addmm(bias[:, None], matrix, features[chosen].float().T).log_softmax(0)
+        logits = torch.addmm(bias[:, None], matrix, features[chosen].float().T)
+        if self.plan.guided:
+            candidates, shares = (
+                each[:, group].reshape(-1, MOST)[chosen].T for each in (examples.candidates, examples.shares)
+            )
+            logits = logits.scatter_add(0, self._indices(candidates), self._tensor(np.log(odds(shares))))
+        logs = logits.log_softmax(0)
         drawn, right = logs.exp() @ known, logs.gather(0, truth[None])[0]
         if undrawn.any():  # in the background, a structure that was never drawn is as right as none
             rows = np.flatnonzero(undrawn.any(0))
@@ -145,6 +169,10 @@ def running_on(threads: int) -> Iterator[None]:
 def _hardware() -> tuple[torch.device, torch.dtype]:
     """A GPU if there is one. Sixteen bits are faster where a processor has them, and far slower if not."""
     if torch.cuda.is_available():
-        return torch.device("cuda"), torch.float32
+        try:  # PyTorch also lists a card that is too old for it, or that is full
+            functional.conv3d(*torch.ones((2, 1, 1, 3, 3, 3), device="cuda")).item()
+            return torch.device("cuda"), torch.float32
+        except (RuntimeError, AssertionError) as error:
+            log.warning("The GPU cannot be used, so the processor trains: %s", str(error).partition("\n")[0])
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     return torch.device("cpu"), torch.bfloat16 if native else torch.float32

@@ -50,7 +50,7 @@ class Plan:
     widths: tuple[int, ...]  # channels at each level
     depths: tuple[int, ...]  # slices that each level's kernels span
     strides: tuple[int, ...]  # slices of the level above in one of each level
-    features: int  # channels from which the labels are read
+    guided: bool  # is it told where the atlases put the structures? See `prior`.
     turn: float  # standard deviation of the training patches' rotation in their plane, in radians
     mirror: tuple[tuple[int, ...], ...] | None  # in each group, each code's mirror image; 0 if it has no twin
     steps: int
@@ -74,7 +74,7 @@ class Plan:
         inputs = len(self.hounsfield), *self.widths
         for n, (width, depth, stride) in enumerate(zip(self.widths, self.depths, self.strides, strict=True)):
             enter = Convolution(f"enter{n}", inputs[n], width, depth, (stride, 2, 2) if n else (1, 1, 1))
-            decode = Convolution(f"decode{n}", width, width if n else self.features, depth)
+            decode = Convolution(f"decode{n}", width, width, depth)
             levels.append(Level(enter, Convolution(f"encode{n}", width, width, depth), decode))
         return levels
 
@@ -87,8 +87,10 @@ class Plan:
             if number:
                 yield f"{level.rise}.kernel", (level.enter.outputs, level.enter.inputs, *level.enter.stride)
         for group, classes in enumerate(self.classes):
-            yield f"head{group}.matrix", (classes, self.features)
+            yield f"head{group}.matrix", (classes, self.widths[0])
             yield f"head{group}.bias", (classes,)
+            if self.guided:  # what each label's share in the prior adds to the second level
+                yield f"hint{group}.matrix", (classes, self.widths[1])
 
 
 @dataclass(frozen=True, eq=False)

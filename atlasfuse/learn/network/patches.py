@@ -9,6 +9,7 @@ import numpy as np
 from atlasfuse.core.scores import ABSTAIN, CODE, group_by
 from atlasfuse.core.volume import Array, bounding_box, grow_box
 from atlasfuse.learn.network.model import Plan
+from atlasfuse.learn.network.prior import Prior
 from atlasfuse.learn.network.scans import DARKEST, RANGE, Image, Scan, neighbours
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, u16_1d, u16_3d
@@ -18,19 +19,22 @@ _ANYWHERE = 0.4  # of the batches have a patch from anywhere, so that no look-al
 _UNWARPED = 0.15  # of the patches: interpolation blurs, and a target may need none
 _KNOTS = (3, 4, 4)  # of the warp and the shading
 _BEND = 1 / 40  # of the patch's width, at each knot
+_MISPLACED = 0.8  # voxels, at each knot: an atlas is part of the template, and fits it better than a target
 
 
 class Example(NamedTuple):
     image: Array  # (C, Z, Y, X) float32
     codes: Array  # (G, Z, Y, X) uint16
     undrawn: Array  # (G, most classes) bool
+    candidates: Array  # (G, Z, Y, X, K) the prior's codes; K is 0 without one
+    shares: Array  # (G, Z, Y, X, K)
 
 
 class Teacher:
     """One atlas, ready to be sampled."""
 
-    def __init__(self, scan: Scan, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, scan: Scan, plan: Plan, prior: Prior | None = None) -> None:
+        self.plan, self.prior = plan, prior
         self.image = Image(scan.channels, plan)
         maps = (scan.code_map(group, plan.axes) for group in range(len(plan.classes)))
         self.codes = {group: _cropped(codes) for group, codes in enumerate(maps) if codes is not None}
@@ -46,8 +50,19 @@ class Teacher:
         image = self.image.at(points)
         for channel, hounsfield in zip(image, plan.hounsfield, strict=True):
             channel[...] = _shaded(channel, hounsfield, random)
-        example = Example(image, self._codes_at(points), self.undrawn)
+        example = Example(image, self._codes_at(points), self.undrawn, *self._prior_at(points, random))
         return _exchanged(example, plan.mirror) if mirrored and plan.mirror else example
+
+    def _prior_at(self, points: Array, random: np.random.Generator) -> tuple[Array, ...]:
+        groups = range(len(self.plan.classes))
+        if self.prior is None:
+            return tuple(np.empty((len(groups), *points.shape[1:], 0), kind) for kind in (CODE, np.float32))
+        errors = random.normal(size=(3, *_KNOTS)) * _MISPLACED * self.image.stride.reshape(3, 1, 1, 1)
+        errors[0] *= not self.plan.thick
+        points = points + _spread(errors, self.plan.patch)
+        return tuple(
+            map(np.stack, zip(*(self.prior.at(points, self.plan.axes, g) for g in groups), strict=True))
+        )
 
     def _codes_at(self, points: Array) -> Array:
         flat, tally = points.reshape(3, -1), np.zeros(ABSTAIN + 1, np.float32)
@@ -95,13 +110,17 @@ def batch(teachers: Sequence[Teacher], random: np.random.Generator) -> Example:
 
 def _exchanged(example: Example, mirror: Sequence[Sequence[int]]) -> Example:
     """Left for right. A mirror image says nothing of a structure that has no twin."""
-    codes, undrawn = example.codes.copy(), example.undrawn.copy()
+    codes, undrawn, candidates = (
+        example.codes.copy(),
+        example.undrawn.copy(),
+        np.empty_like(example.candidates),
+    )
     for group, twins in enumerate(map(np.array, mirror)):
         table = np.full(ABSTAIN + 1, ABSTAIN, CODE)
         table[: twins.size] = twins
-        codes[group] = table[codes[group]]
+        codes[group], candidates[group] = table[codes[group]], table.take(example.candidates[group])
         undrawn[group, 1 : twins.size] = example.undrawn[group, twins[1:]] | (twins[1:] == 0)
-    return Example(example.image, codes, undrawn)
+    return example._replace(codes=codes, undrawn=undrawn, candidates=candidates)
 
 
 def _cropped(codes: Array) -> tuple[Array, Array]:

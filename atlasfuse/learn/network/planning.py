@@ -18,7 +18,7 @@ _ACROSS = 15  # voxels across a typical structure; finer ones cost time and add 
 _LARGEST_BOX = 6e6  # voxels around all structures
 _PATCH = 50_000  # voxels
 _WIDTHS = (16, 32, 64, 96, 128)  # multiples of the widest vectors
-_MANY = 24  # structures that need more features, and larger patches to be told apart
+_MANY = 24  # structures that need a prior, and larger patches to be told apart
 _LEAST_TURN = 0.2
 
 
@@ -62,7 +62,7 @@ def plan(
         widths=_WIDTHS[: len(depths)],
         depths=depths,
         strides=strides,
-        features=32 if many else 16,
+        guided=many,
         turn=round(max(_LEAST_TURN, anatomy.turn(axes[1:])), 2),
         mirror=pairs,
         steps=_steps(np.prod(extent / spacing) / patch.prod()),
@@ -73,7 +73,7 @@ def plan(
 
 def _steps(patches: float) -> int:
     """More where the structures fill many patches, but not in proportion: most lessons hold everywhere."""
-    return int(np.clip(round(2800 * patches**0.38, -2), 2000, 10_000))
+    return int(np.clip(round(2800 * patches**0.38, -2), 2000, 8000))
 
 
 def _spacing(native: Array, chords: Array, extent: Array, flat: bool) -> Array:

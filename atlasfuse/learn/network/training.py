@@ -11,6 +11,7 @@ from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.learn.network.model import Model, Plan
 from atlasfuse.learn.network.patches import Teacher, batch
+from atlasfuse.learn.network.prior import Prior
 from atlasfuse.learn.network.scans import Scan
 from atlasfuse.runtime.workers import Workers
 
@@ -28,6 +29,7 @@ def train(
     scans: Sequence[Scan],
     plan: Plan,
     *,
+    priors: Sequence[Prior] = (),
     steps: int | None = None,
     seconds: float | None = None,
     seed: int = 0,
@@ -38,6 +40,7 @@ def train(
 ) -> Model:
     """Train for `steps` (the plan's by default), from the weights of `start` or else from random ones.
 
+    A guided plan needs `priors`: for each scan, one that has not seen its labels.
     If the steps would take more than `seconds`, the schedule is run through in that time instead.
     `checkpoint` is given arrays now and then. The same call with those as `resume` carries on from there
     and, unless time cuts it short, ends with the same weights.
@@ -48,7 +51,9 @@ def train(
 
     workers, steps = workers or Workers(), max(plan.steps if steps is None else steps, 1)
     limit = math.inf if seconds is None else max(seconds, 1e-9)
-    teachers = workers.map(lambda scan: Teacher(scan, plan), scans)
+    teachers = workers.map(
+        lambda i: Teacher(scans[i], plan, priors[i] if plan.guided else None), range(len(scans))
+    )
     state = dict(resume or (start.weights if start else initial_weights(plan, seed)))
     step, spent = int(state.pop("step", 0)), float(state.pop("seconds", 0))
     with running_on(workers.threads):
@@ -79,7 +84,11 @@ def initial_weights(plan: Plan, seed: int) -> dict[str, Array]:
         if len(shape) > 1:
             weights[name] = random.normal(size=shape) / math.sqrt(math.prod(shape[1:]))
         else:
-            weights[name] = np.full(shape, name.endswith((".gain", ".variance")))
+            weights[name] = np.full(shape, float(name.endswith((".gain", ".variance"))))
     for group in range(len(plan.classes)):
-        weights[f"head{group}.bias"] = np.eye(1, plan.classes[group])[0] * 3  # most voxels are background
+        if plan.guided:  # it starts by saying what the prior says
+            weights[f"head{group}.matrix"] *= 0.1
+            weights[f"hint{group}.matrix"] *= 0.5 * math.sqrt(plan.widths[1])
+        else:  # most voxels are background
+            weights[f"head{group}.bias"][0] = 3
     return {name: array.astype(np.float32) for name, array in weights.items()}

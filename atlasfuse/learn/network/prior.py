@@ -1,0 +1,139 @@
+"""Where the atlases put each structure on the template, as a scan sees it through its registration.
+
+Among many structures that look alike, a network spends its training on learning where it is. One that is
+told so needs only to learn the borders, and to choose among a few labels at each voxel.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from atlasfuse.core.scores import CODE
+from atlasfuse.core.volume import Array
+from atlasfuse.learn.network.scans import neighbours
+from atlasfuse.register.transform import Transform
+from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_4d, f64_2d, i32_1d, u16_1d, u16_2d
+
+MOST = 8  # candidates at a point
+_RARE = 0.003  # the share that a label counts as having where no atlas puts it
+
+
+class Candidates(NamedTuple):
+    """(..., MOST) each. Unused places come last, with code 0 and no share."""
+
+    codes: Array
+    shares: Array
+
+
+def tallied(ballots: Sequence[Array], to_cells: Array) -> dict[str, Array]:
+    """From each group's (N, Z, Y, X) codes, on cells to which `to_cells` takes the template's indices."""
+    arrays = {"to_cells": to_cells, "shape": np.array(ballots[0].shape[1:])}
+    for group, codes in enumerate(ballots):
+        ranked = np.sort(codes.reshape(len(codes), -1).T, axis=1)
+        new = np.ones(ranked.shape, bool)
+        new[:, 1:] = ranked[:, 1:] != ranked[:, :-1]
+        firsts = np.flatnonzero(new)
+        arrays[f"starts{group}"] = np.append(0, np.cumsum(new.sum(1))).astype(np.int32)
+        arrays[f"codes{group}"] = ranked.ravel()[firsts].astype(CODE)
+        arrays[f"shares{group}"] = (np.diff(firsts, append=ranked.size) / len(codes)).astype(np.float32)
+    return arrays
+
+
+class _Way(NamedTuple):
+    to_nodes: f64_2d
+    shifts: f32_4d
+    to_cells: f64_2d
+    shape: tuple[int, int, int]
+
+
+class Prior:
+    """`arrays` are from `tallied`. `transform` takes a scan's canonical indices to the template's."""
+
+    def __init__(self, arrays: Mapping[str, Array], transform: Transform) -> None:
+        self._arrays = arrays
+        to_cells = arrays["to_cells"] @ transform.matrix @ np.linalg.inv(transform.lattice)
+        shifts = np.ascontiguousarray(transform.shifts, np.float32)
+        self._way = _Way(
+            np.ascontiguousarray(transform.lattice), shifts, to_cells, (*arrays["shape"].tolist(),)
+        )
+
+    def at(self, points: Array, axes: Sequence[int], group: int) -> Candidates:
+        """At (3, ...) indices of the scan, which count along these canonical axes."""
+        flat = np.ascontiguousarray(points[np.argsort(axes)].reshape(3, -1), np.float32)
+        codes, shares = (np.zeros((flat.shape[1], MOST), kind) for kind in (CODE, np.float32))
+        starts, listed, held = (self._arrays[f"{name}{group}"] for name in ("starts", "codes", "shares"))
+        tally, seen = np.zeros(np.iinfo(CODE).max + 1, np.float32), np.empty(np.iinfo(CODE).max + 2, CODE)
+        _gather(self._way, starts, listed, held, flat, tally, seen, codes, shares)
+        return Candidates(*(each.reshape(*points.shape[1:], MOST) for each in (codes, shares)))
+
+
+def odds(shares: Array) -> Array:
+    """What the prior multiplies the network's odds of a candidate by."""
+    return 1 + shares / np.float32(_RARE)
+
+
+@step
+def _mapped(matrix: Array, z: float, y: float, x: float, axis: int) -> float:
+    return matrix[axis, 0] * z + matrix[axis, 1] * y + matrix[axis, 2] * x + matrix[axis, 3]
+
+
+@step
+def _cell(way: _Way, z: float, y: float, x: float) -> tuple[float, float, float]:
+    nodes, shifts = way.to_nodes, way.shifts
+    z, y, x = nodes[0, 0] * z + nodes[0, 3], nodes[1, 1] * y + nodes[1, 3], nodes[2, 2] * x + nodes[2, 3]
+    z0, z1, up = neighbours(z, shifts.shape[1])
+    y0, y1, down = neighbours(y, shifts.shape[2])
+    x0, x1, right = neighbours(x, shifts.shape[3])
+    for i, a in ((z0, 1 - up), (z1, up)):
+        for j, b in ((y0, 1 - down), (y1, down)):
+            for k, c in ((x0, 1 - right), (x1, right)):
+                plane, row, column, weight = np.uint64(i), np.uint64(j), np.uint64(k), a * b * c
+                z += weight * shifts[0, plane, row, column]
+                y += weight * shifts[1, plane, row, column]
+                x += weight * shifts[2, plane, row, column]
+    cells = way.to_cells
+    return _mapped(cells, z, y, x, 0), _mapped(cells, z, y, x, 1), _mapped(cells, z, y, x, 2)
+
+
+@kernel
+def _gather(
+    way: _Way,
+    starts: i32_1d,
+    listed: u16_1d,
+    held: f32_1d,
+    points: f32_2d,
+    tally: f32_1d,
+    seen: u16_1d,
+    codes: u16_2d,
+    shares: f32_2d,
+) -> None:
+    """Interpolates the shares of the eight cells around each point, and keeps the largest."""
+    depth, height, width = way.shape
+    for v in range(points.shape[1]):
+        z, y, x = _cell(way, np.float64(points[0, v]), np.float64(points[1, v]), np.float64(points[2, v]))
+        z0, z1, up = neighbours(z, depth)
+        y0, y1, down = neighbours(y, height)
+        x0, x1, right = neighbours(x, width)
+        count = 0
+        for i, a in ((z0, 1 - up), (z1, up)):
+            for j, b in ((y0, 1 - down), (y1, down)):
+                first = (i * height + j) * width + x0
+                border, stop = starts[np.uint64(first + 1)], starts[np.uint64(first + 1 + x1 - x0)]
+                # Above 0, so that a code that was seen has a tally.
+                left_weight, right_weight = a * b * (1 - right) + 1e-9, a * b * right + 1e-9
+                for e in range(starts[np.uint64(first)], stop):
+                    code = seen[np.uint64(count)] = listed[np.uint64(e)]
+                    count += tally[code] == 0
+                    tally[code] += held[np.uint64(e)] * (left_weight if e < border else right_weight)
+        while count > MOST:
+            weakest = 0
+            for n in range(count):
+                if tally[seen[n]] < tally[seen[weakest]]:
+                    weakest = n
+            count -= 1
+            tally[seen[weakest]], seen[weakest] = 0, seen[count]
+        for n in range(count):
+            codes[v, n], shares[v, n] = seen[n], tally[seen[n]]
+            tally[seen[n]] = 0
