@@ -1,24 +1,22 @@
 """`train` and `segment` on the real cohorts: accuracy, what each part adds, the estimate of Dice, and time.
 
-usage: python benchmarks/library.py [COHORT...] [--minutes M] [--targets N] [--reuse] [--quick]
-                                    [--old PROGRAM] [--peer unet_peer.py]
+usage: python benchmarks/library.py [COHORT...] [--quick] [--peer unet_peer.py]
 
-Everything runs on one thread. A cohort takes as long as its training, 10 to 20 minutes without --minutes.
---reuse takes the libraries of the last run. --quick leaves out the plain set and the MRF.
+Everything runs on one thread. Training takes 5 to 10 minutes a cohort, and 40 for brain. With $REUSE set, the
+libraries of the last run will do. --quick leaves out the plain set and the MRF.
 """
 
 import argparse
 import json
-import re
-import shutil
+import os
 import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
-from harness import DATA, OUT, measure, table
-from scipy.stats import pearsonr, spearmanr
+from harness import DATA, OUT, fresh, measure, table
+from scipy.stats import spearmanr
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.evaluate import metrics
@@ -31,8 +29,19 @@ from atlasfuse.pipeline.stages import score_case
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
-COHORTS = "heart", "abdomen", "headneck", "hippocampus"
+COHORTS = "heart", "abdomen", "headneck", "hippocampus", "brain"
 PROGRAM = [sys.executable, "-m", "atlasfuse"]
+
+
+def trained(cohort):
+    """The library of the default training, and what that took."""
+    folder = OUT / "library" / cohort
+    library, record = folder / "library", folder / "training.json"
+    if not (os.environ.get("REUSE") and record.exists()):
+        fresh(f"library/{cohort}")
+        words = ["--atlases", DATA / cohort / "atlases", "-o", library, "--threads", 1]
+        record.write_text(json.dumps(vars(measure([*PROGRAM, "train", *words], threads=1))))
+    return library, json.loads(record.read_text())
 
 
 def segment(target, atlases):
@@ -57,8 +66,7 @@ def with_parts(target, library, quick):
         "Its atlases alone": lambda panel, _: panel.atlases,
         "Its network alone": lambda panel, _: panel.opinions[0].scores,
         "The network without far pieces": lambda panel, weights: panel.mixed(np.ones(weights.size)),
-        "An even mix": lambda panel, weights: panel.mixed(np.full(weights.size, 0.5)),
-        "The learnt weights": lambda panel, weights: panel.mixed(weights),
+        "Their mix": lambda panel, weights: panel.mixed(weights),
     }
     found = {}
     for name, part in parts.items() if len(panels) == len(result.scores) else ():
@@ -89,61 +97,44 @@ def accuracy(cohort, library, targets, quick):
     return scores, [np.array(own).T for own in pairs.values()]
 
 
-def timed(program, target, atlases, output):
-    words = ["--target", target.images[0].name, "--atlases", atlases, "-o", output, "--threads", 1]
-    output.unlink(missing_ok=True)
-    return measure([*program, "segment", *words], threads=1)
-
-
 def benchmark(cohort, options):
-    folder, atlases = OUT / "library" / cohort, DATA / cohort / "atlases"
-    library, record = folder / "library", folder / "training.json"
-    if not (options.reuse and record.exists()):
-        shutil.rmtree(folder, ignore_errors=True)
-        budget = ["--minutes", options.minutes] if options.minutes else []
-        training = measure(
-            [*PROGRAM, "train", "--atlases", atlases, "-o", library, "--threads", 1, *budget], threads=1
-        )
-        record.write_text(json.dumps(vars(training)))
-    training = json.loads(record.read_text())
-    targets = open_atlases(DATA / cohort / "targets")[: options.targets]
+    (library, training), targets = trained(cohort), open_atlases(DATA / cohort / "targets")
     scores, pairs = accuracy(cohort, library, targets, options.quick)
     table(
         f"{cohort}: {len(targets)} targets",
-        ["", "Dice", "HD95 mm"],
-        [[name, f"{np.mean(own, 0)[0]:.4f}", f"{np.mean(own, 0)[1]:.2f}"] for name, own in scores.items()],
+        ["", "Dice", "HD95 mm", "Each target"],
+        [
+            [name, *"{:.4f} {:.2f}".format(*np.mean(own, 0)).split(), " ".join(f"{d:.3f}" for d, _ in own)]
+            for name, own in scores.items()
+        ],
     )
-    first = timed(PROGRAM, targets[0], library, folder / "first.nii.gz")
+    words = [
+        "--target",
+        targets[0].images[0].name,
+        "--atlases",
+        library,
+        "-o",
+        fresh("first") / "labels.nii.gz",
+    ]
+    first = measure([*PROGRAM, "segment", *words, "--threads", 1], threads=1)
     rows = [
         ["Route", open_library(library).facts["template"]["route"]],
         ["Training: CPU s, GB", f"{training['cpu_seconds']:.0f}, {training['gigabytes']:.2f}"],
         ["First target: CPU s, GB", f"{first.cpu_seconds:.1f}, {first.gigabytes:.2f}"],
         ["Estimated Dice: mean error", f"{np.mean(np.abs(np.concatenate([e - t for t, e in pairs]))):.3f}"],
     ]
-    if ranked := [own for own in pairs if own.shape[1] > 3 and own.std(1).all()]:
-        found = (np.mean([correlation(*own)[0] for own in ranked]) for correlation in (spearmanr, pearsonr))
-        rows.append(["Estimated Dice within a structure: Spearman, Pearson", "{:.2f}, {:.2f}".format(*found)])
-    if options.old:
-        old = timed([options.old], targets[0], atlases, folder / "old.nii.gz")
-        rows.append(
-            ["First target: 0.1.0's CPU time over ours", f"{old.cpu_seconds / first.cpu_seconds:.1f}"]
-        )
-    if options.peer and cohort in COHORTS:
-        said = subprocess.run(
-            [sys.executable, options.peer, DATA / cohort], capture_output=True, text=True, check=True
-        )
-        rows.append(["U-Net peer", re.sub(r"\s+", " ", said.stdout)])
+    if ranks := [spearmanr(*own)[0] for own in pairs if own.shape[1] > 3 and own.std(1).all()]:
+        rows.append(["Estimated Dice: rank correlation within a structure", f"{np.mean(ranks):.2f}"])
+    if options.peer and cohort != "brain":
+        said = subprocess.check_output([sys.executable, options.peer, DATA / cohort], text=True)
+        rows.append(["U-Net peer", said.strip()])
     table(f"{cohort}: time and estimates", ["", ""], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cohorts", nargs="*", default=COHORTS)
-    parser.add_argument("--minutes", type=float)
-    parser.add_argument("--targets", type=int)
-    parser.add_argument("--reuse", action="store_true")
     parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--old", help="release 0.1.0's program")
     parser.add_argument("--peer", help="the U-Net's script")
     arguments = parser.parse_args()
     for name in arguments.cohorts:
