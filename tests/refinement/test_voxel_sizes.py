@@ -36,6 +36,6 @@ def test_a_mouse_and_a_giant_get_a_persons_labels(recipe):
 
 @pytest.mark.parametrize("name", ["gp", "spectral", "blur"])
 def test_very_thick_slices_do_not_widen_the_smoothing(name):
-    thick, usual = (dice(*labelled(s, method="mv", refine=name)) for s in ((0.01, 0.01, 10), (1, 1, 8)))
+    thick, usual = (dice(*labelled(s, method="mv", refine=name)) for s in ((0.01, 0.01, 10), (1, 1, 20)))
     assert thick == pytest.approx(usual, abs=0.01)
     assert thick > dice(*labelled((1, 1, 1), method="mv")) - 0.02
