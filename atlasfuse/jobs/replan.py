@@ -67,7 +67,7 @@ class Replan:
             log.info("Points carried over: %s.", some([each.structure.name for each in result.landmarks], 30))
         warn_of_points(output, result)
         points = [
-            {"name": each.structure.name, "ras_mm": each.points.round(2).tolist()}
+            {"name": each.structure.name, "ras_mm": each.points.round(4).tolist()}
             for each in result.landmarks
         ]
         return {"same_subject": {"volumes": changes, "points": points}}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Grid
 from atlasfuse.io.dicom.stacks import SeriesGrid
 
@@ -47,7 +48,8 @@ class Slicing:
         A structure that is drawn so has gap after gap. A single gap among drawn slices parts two pieces.
         """
         steps = np.diff(self.numbers(heights))
-        short = (steps < 2.5) | (np.diff(heights) * self.grid.spacing[self.axis] < MAX_SKIP_MM + 0.01)
+        widths = np.diff(heights) * self.grid.spacing[self.axis] / unit_of(self.grid)
+        short = (steps < 2.5) | (widths < MAX_SKIP_MM + 0.01)
         gaps = (steps > 1.25) & short
         beside = np.convolve(gaps, [1, 0, 1])[1:-1] > 0 if gaps.size else gaps
         return gaps & (beside | (2 * gaps.sum() > gaps.size))
