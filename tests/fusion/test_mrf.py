@@ -12,6 +12,7 @@ from atlasfuse.fusion.mrf.energy import total_energy
 from atlasfuse.fusion.mrf.expansion import expand
 from atlasfuse.fusion.mrf.field import Terms, build_field
 from atlasfuse.fusion.weights import weights_at
+from atlasfuse.runtime.workers import Workers
 
 SEEDS = st.integers(0, 9999)
 
@@ -95,7 +96,9 @@ def test_no_move_raises_the_energy(seed, prior):
     energies = [total_energy(field, chosen)]
     for code in [0, 1, 2, 3] * 2:
         entries = np.flatnonzero(field.codes == code)
-        promised = expand(field, chosen, nodes.rows[entries], entries, np.full(chosen.size, -1, np.int32))
+        promised = expand(
+            field, chosen, nodes.rows[entries], entries, np.full(chosen.size, -1, np.int32), Workers(1)
+        )
         energies.append(total_energy(field, chosen))
         assert energies[-1] <= energies[-2] - promised + 1e-6
     assert energies[-1] < energies[0]

@@ -41,9 +41,11 @@ def regularise(
     )
     field, start = build_field(scores, case, terms)
     chosen = start.winners.copy()
-    before = total_energy(field, chosen)
-    minimise(field, chosen)
-    details = {"energy_before": before, "energy_after": total_energy(field, chosen)}
+    minimise(field, chosen, case.workers)
+    before, after = case.workers.map(
+        lambda labelling: total_energy(field, labelling), (start.winners, chosen)
+    )
+    details = {"energy_before": before, "energy_after": after}
     details |= {"smooth_weight": smooth_weight, "prior_weight": prior_weight}
     conditional = np.empty_like(start.scores)
     case.workers.spans(lambda a, b: conditional_scores(field, chosen, a, b, conditional), chosen.size)

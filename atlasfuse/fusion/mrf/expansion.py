@@ -9,6 +9,7 @@ charged to its two nodes in halves instead. That bounds the true change from abo
 the bound lowers the energy. Single changes that the bound hides are made afterwards.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from atlasfuse.fusion.mrf.energy import local_energy, neighbor, pair_cost
 from atlasfuse.fusion.mrf.field import Field
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
+from atlasfuse.runtime.workers import Workers
 
 try:
     import maxflow
@@ -30,6 +32,7 @@ except ImportError:
     ) from None
 
 _MOST_SWEEPS = 4
+_SPAN = 4096  # movers that one thread prices
 _ENOUGH = 0.01  # a sweep that gains less than this share of what the first gained is the last
 _LEAST_GAIN = 1e-6  # less than this is rounding
 
@@ -40,9 +43,10 @@ class _Move(NamedTuple):
     change: f64_1d
     pairs: i32_2d  # places in `movers`
     bonus: f64_1d
+    owed: f64_1d  # by the second of each pair, to its change
 
 
-def minimise(field: Field, chosen: Array) -> None:
+def minimise(field: Field, chosen: Array, workers: Workers) -> None:
     """Improve a labelling in place."""
     counts = np.diff(field.starts)
     node_of = np.repeat(np.arange(counts.size), counts)
@@ -53,24 +57,27 @@ def minimise(field: Field, chosen: Array) -> None:
     place_of = np.full(chosen.size, -1, np.int32)
     gains = []
     for _ in range(_MOST_SWEEPS):
-        gains.append(sum(expand(field, chosen, *offer, place_of) for offer in offers))
+        gains.append(sum(expand(field, chosen, *offer, place_of, workers) for offer in offers))
         if gains[-1] <= _ENOUGH * gains[0]:
             break
     _improve_singly(field, chosen, counts > 1)
 
 
-def expand(field: Field, chosen: Array, nodes: Array, entries: Array, place_of: Array) -> float:
+def expand(
+    field: Field, chosen: Array, nodes: Array, entries: Array, place_of: Array, workers: Workers
+) -> float:
     """Offer one label, as `entries` of `nodes`. Returns a lower bound of the fall in energy.
 
     `place_of` is scratch, -1 for every node.
     """
     others = chosen[nodes] != entries
     count, most = int(others.sum()), int(others.sum()) * (field.offsets.size // 2)
-    move = _Move(
-        nodes[others], entries[others], np.empty(count), np.empty((most, 2), np.int32), np.empty(most)
-    )
-    pairs = _price(field, chosen, move, place_of)
-    count, pairs = divmod(_prune(move, pairs, np.empty(count), np.empty(count, np.int32)), most + 1)
+    of_pairs = np.empty((most, 2), np.int32), np.empty(most), np.empty(most)
+    move = _Move(nodes[others], entries[others], np.empty(count), *of_pairs)
+    place_of[move.movers] = np.arange(count, dtype=np.int32)
+    workers.spans(partial(_price, field, chosen, move, place_of), count, _SPAN)
+    place_of[move.movers] = -1
+    count, pairs = divmod(_prune(move, _settle(move), np.empty(count), np.empty(count, np.int32)), most + 1)
     if not count:
         return 0.0
     change, bonus, (p, q) = move.change[:count], move.bonus[:pairs], move.pairs[:pairs].T
@@ -90,14 +97,13 @@ def expand(field: Field, chosen: Array, nodes: Array, entries: Array, place_of: 
 
 
 @kernel
-def _price(field: Field, chosen: i64_1d, move: _Move, place_of: i32_1d) -> int:
-    """Fill in the changes and the bonuses, and return the number of pairs."""
-    for i in range(move.movers.size):
-        place_of[move.movers[i]] = i
-        move.change[i] = field.costs[move.entries[i]] - field.costs[chosen[move.movers[i]]]
-    pairs = 0
-    for i in range(move.movers.size):
+def _price(field: Field, chosen: i64_1d, move: _Move, place_of: i32_1d, first: int, stop: int) -> None:
+    """Fill in some movers' changes, and their pairs with later movers, each in a place of its own."""
+    half = field.offsets.size // 2  # the later neighbours are the second half
+    for i in range(first, stop):
         p, new_p = move.movers[i], move.entries[i]
+        move.change[i] = field.costs[new_p] - field.costs[chosen[p]]
+        move.pairs[i * half : (i + 1) * half] = -1
         for k in range(field.offsets.size):
             q = neighbor(field, p, k)
             j = place_of[max(q, 0)]
@@ -111,11 +117,21 @@ def _price(field: Field, chosen: i64_1d, move: _Move, place_of: i32_1d) -> int:
             q_alone = pair_cost(field, k, p, chosen[p], q, move.entries[j]) - stay
             bonus = p_alone + q_alone - (pair_cost(field, k, p, new_p, q, move.entries[j]) - stay)
             move.change[i] -= min(bonus, 0.0) / 2
-            move.change[j] += q_alone - min(bonus, 0.0) / 2
+            n = i * half + k - half
+            move.pairs[n, 0], move.pairs[n, 1], move.bonus[n] = i, j, bonus
+            move.owed[n] = q_alone - min(bonus, 0.0) / 2
+
+
+@kernel
+def _settle(move: _Move) -> int:
+    """Charge the later movers what they owe, and keep the pairs that have a bonus. Returns their number."""
+    pairs = 0
+    for n in range(move.bonus.size):
+        i, j, bonus = move.pairs[n, 0], move.pairs[n, 1], move.bonus[n]
+        if j >= 0:
+            move.change[j] += move.owed[n]
             move.pairs[pairs, 0], move.pairs[pairs, 1], move.bonus[pairs] = i, j, bonus
             pairs += bonus > 0
-    for p in move.movers:
-        place_of[p] = -1
     return pairs
 
 
