@@ -6,9 +6,9 @@ skin, so there the erased part must count as missing.
 
 import numpy as np
 
-from atlasfuse.core.volume import Array
+from atlasfuse.core.volume import Array, clip_box
 from atlasfuse.register.scan import Lattice, Scan
-from atlasfuse.register.transform import Transform, whole
+from atlasfuse.register.transform import Transform
 from atlasfuse.register.zone import Zone
 
 SHELL = 0.12  # of the structures' size
@@ -34,7 +34,8 @@ def without_erased(atlas: Scan, zone: Zone) -> Scan | None:
 
 def erased_too(target: Scan, zone: Zone, transform: Transform) -> bool:
     """Is the target empty around the structures as well? Then the outline is worth matching."""
-    lattice = Lattice.over(target, whole(target.grid.shape), zone.size / 40)
+    box = clip_box(transform.origin_of(zone.box), target.grid.shape) or (slice(0, 1),) * 3
+    lattice = Lattice.over(target, target.around(box, 2 * SHELL * zone.size), zone.size / 40)
     nearness = zone.importance(transform.after(lattice.matrix), lattice.shape, SHELL)
     images = target.sample(Transform(np.eye(4)), lattice)
     shell, inside = images[:, (nearness > 0) & (nearness < 0.7)], images[:, nearness == 1]
