@@ -1,9 +1,12 @@
 """The same arrays at any spacing cost and score the same; people's scans keep their millimetres."""
 
+import functools
+
 import numpy as np
 import pytest
+from cases import fuse, head, mean_dice
 
-from atlasfuse import Grid
+from atlasfuse import Grid, Volume, compare
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.base import Option
 from atlasfuse.core.radius import Radius
@@ -60,3 +63,39 @@ def test_a_default_radius_is_cut_to_the_limit_and_a_stated_one_is_refused():
     assert Radius("3mm").as_default(1).voxels((2, 0.2, 0.2), (2, 1, 0)) == (1, 10, 10)
     with pytest.raises(UsageError, match="15 voxels here"):
         Radius("3mm").voxels((2, 0.2, 0.2), (2, 1, 0))
+
+
+@functools.cache
+def outcome(name, spacing):
+    """The labels, flags and surface Dice of one phantom's arrays at this spacing."""
+    target, truth, atlases = head(4, (36, 40, 26))
+
+    def scaled(volume):
+        return Volume(volume.array, grid(volume.array.shape, spacing))
+
+    recipe = Recipe.parse(name.removeprefix("segment "))
+    stages = {"method": recipe.method, "mrf": recipe.mrf, "refine": recipe.refine}
+    pairs = [tuple(map(scaled, atlas)) for atlas in atlases]
+    result = fuse(scaled(target), pairs, register=name.startswith("segment"), **stages)
+    flagged = {row["label"] for row in result.quality["structures"] if row["review"]}
+    surface = np.mean([each.values["surface_dice"] for each in compare(result, scaled(truth))])
+    return result.labels.array, (result.misfit, flagged), surface, mean_dice(result.labels.array, truth.array)
+
+
+RECIPES = "auto", "nlm", "lwsba+full", "jlf", "mv+gp", "mv+blur", "segment lwv"
+
+
+@pytest.mark.parametrize("edge", [0.01, 10])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_same_arrays_give_the_same_at_any_spacing(name, edge):
+    (labels, flags, surface, _), person = outcome(name, (edge,) * 3), outcome(name, (1, 1, 1))
+    assert mean_dice(labels, person[0]) > 0.99
+    assert flags == person[1]
+    assert surface == pytest.approx(person[2], abs=0.01)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_sections_far_apart_lose_little(name):
+    # The phantom's voxels are really cubes, so methods that search must lose what lies in other slices.
+    person = (1, 1, 8) if name in ("nlm", "segment lwv") else (1, 1, 1)
+    assert outcome(name, (0.01, 0.01, 10))[3] > outcome(name, person)[3] - 0.04

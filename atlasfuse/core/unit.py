@@ -12,7 +12,7 @@ from atlasfuse.core.volume import Grid
 _HUMAN_EDGES = 0.5, 10.0  # mm: the finest edge of a person's scan, however closely it is cropped
 _HUMAN_AREA = 10.0  # a finer scan is a person's if that edge times its width is this: 25 mm wide at 0.4 mm
 _USUAL_WIDTH = 300.0  # mm
-_THICKEST = 8  # times the finest edge; slices of people's scans are seldom thicker
+_THICKEST = 16  # times the finest edge; slices that lie further apart are separate pictures
 
 
 def unit_of(grid: Grid) -> float:
@@ -38,10 +38,11 @@ def unit_of(grid: Grid) -> float:
 
 
 def mean_edge(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    """The geometric mean of a voxel's edges in mm. Flat axes do not count, and very thick slices count less.
+    """The geometric mean of a voxel's edges in mm. Flat axes do not count, nor do very thick slices.
 
     >>> round(mean_edge((9, 9, 9), (1, 2, 4)), 6), round(mean_edge((9, 9, 9), (0.01, 0.01, 10)), 6)
-    (2.0, 0.02)
+    (2.0, 0.01)
     """
     edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1] or list(spacing)
-    return math.prod(min(edge, _THICKEST * min(edges)) for edge in edges) ** (1 / len(edges))
+    edges = [edge for edge in edges if edge <= _THICKEST * min(edges)]
+    return math.prod(edges) ** (1 / len(edges))
