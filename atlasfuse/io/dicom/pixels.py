@@ -46,7 +46,7 @@ def check_compressed(files: Sequence[File]) -> None:
     """Damage within compressed pixels shows only when they are decoded. That is slow, so it is done once."""
     if not (packed := {file: file.path.stat() for file in files if not file.plain}):
         return
-    from atlasfuse.runtime.jit.cache import _folder as cache_folder
+    from atlasfuse.runtime.jit.cache import cache_folder
 
     stamps = [(file.uid, status.st_ino, status.st_ctime_ns) for file, status in packed.items()]
     sound = cache_folder() / "decoded" / hashlib.sha256(repr(stamps).encode()).hexdigest()

@@ -32,7 +32,7 @@ _PATIENCE = 20.0  # seconds. Without flock, the lock of a killed process stays f
 def load(kernel: Kernel) -> Callable[..., Any]:
     """The kernel as a Python function, compiled now if no run has compiled it before."""
     name = f"{kernel.function.__name__}-{fingerprint(*kernel, _processor())}"
-    file = _folder() / name
+    file = cache_folder() / name
     if (content := _read(file)) is None:
         from atlasfuse.runtime.jit import compiler
 
@@ -129,10 +129,10 @@ def _locked(file: Path) -> contextlib.ExitStack:
 
 @functools.cache
 def _announce() -> None:
-    log.info("Compiling for this processor. Later runs reuse the code, if %s can be written.", _folder())
+    log.info("Compiling for this processor. Later runs reuse the code, if %s can be written.", cache_folder())
 
 
-def _folder() -> Path:
+def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("ATLASFUSE_CACHE") or os.path.join(home, "atlasfuse")
     return Path(root, f"{__version__}-{hashlib.sha256(_processor().encode()).hexdigest()[:8]}")
