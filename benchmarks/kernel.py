@@ -10,13 +10,15 @@ import sys
 import time
 
 from harness import ATLASFUSE, DATA, ROOT, fresh, mean_dice, measure, registered_cases, run_parts, table
+from numpy._core._multiarray_umath import __cpu_features__
 from peak import peak_operations_per_second
 from serial import CORES
 from speed import WORK, fuse_command
 
-JOBS = "jlf", "auto", "lwsba", "lwv+full", "lwv+gp", "nlm", "register"
+QUICK_JOBS = "jlf", "lwsba", "lwv+full", "lwv+gp"
+JOBS = *QUICK_JOBS, "auto", "nlm", "register"
 PROCESSORS = {
-    "As it is": {},
+    "All its instructions": {},
     "AVX2 alone": {
         "NUMBA_CPU_NAME": "haswell",
         "NUMBA_CPU_FEATURES": "+avx2,+fma,+bmi,+bmi2",
@@ -50,6 +52,8 @@ def search_rates():
 def vectors():
     case, rows = registered_cases("brain")[0], []
     for name, settings in PROCESSORS.items():
+        if settings and not __cpu_features__.get("AVX2"):
+            continue
         measure(fuse_command(ROOT / "sample_data", "jlf"), env=settings)
         whole = measure(fuse_command(case, "jlf"), 5, env=settings)
         dice = mean_dice(WORK / "ours.nii.gz", case / "truth.nii.gz")
@@ -84,11 +88,9 @@ def threads():
     rows, brain = [], (registered_cases("brain")[0], DATA / "brain" / "atlases")
     for job in JOBS:
         measure([*ATLASFUSE, *arguments(job, ROOT / "sample_data", ROOT / "sample_data")])
+        repeats = 2 if job in QUICK_JOBS else 1
         one, two = (
-            min(
-                measure([*ATLASFUSE, *arguments(job, *brain), "--threads", count]).seconds
-                for _ in range(1 if job == "register" else 2)
-            )
+            measure([*ATLASFUSE, *arguments(job, *brain), "--threads", count], repeats).seconds
             for count in (1, 2)
         )
         measure(
