@@ -53,7 +53,7 @@ def key_of(source):
 def cold(tmp_path, monkeypatch):
     monkeypatch.setenv("ATLASFUSE_CACHE", str(tmp_path))
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "numba"))
-    yield cache._folder()
+    yield cache.cache_folder()
     cache._loader_holds.cache_clear()
     key._toolchain.cache_clear()
 
