@@ -12,7 +12,7 @@ from atlasfuse.core.volume import Grid
 _HUMAN_EDGES = 0.5, 10.0  # mm: the finest edge of a person's scan, however closely it is cropped
 _HUMAN_AREA = 10.0  # a finer scan is a person's if that edge times its width is this: 25 mm wide at 0.4 mm
 _USUAL_WIDTH = 300.0  # mm
-_THICKEST = 16  # times the finest edge; slices that lie further apart are separate pictures
+_THICKEST = 16  # times the edge in their plane; slices that lie further apart are separate pictures
 
 
 def unit_of(grid: Grid) -> float:
@@ -37,12 +37,18 @@ def unit_of(grid: Grid) -> float:
     return 1.0 if human else unit
 
 
+def joined_axes(shape: Sequence[int], spacing: Sequence[float]) -> list[int]:
+    """The axes along which voxels make one picture: not a flat one, nor one across sections far apart."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1] or [0, 1, 2]
+    in_plane = sorted(spacing[axis] for axis in axes)[:2][-1]
+    return [axis for axis in axes if spacing[axis] <= _THICKEST * in_plane]
+
+
 def mean_edge(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    """The geometric mean of a voxel's edges in mm. Flat axes do not count, nor do very thick slices.
+    """The geometric mean of a voxel's edges along the joined axes, in mm.
 
     >>> round(mean_edge((9, 9, 9), (1, 2, 4)), 6), round(mean_edge((9, 9, 9), (0.01, 0.01, 10)), 6)
     (2.0, 0.01)
     """
-    edges = [edge for edge, size in zip(spacing, shape, strict=True) if size > 1] or list(spacing)
-    edges = [edge for edge in edges if edge <= _THICKEST * min(edges)]
+    edges = [spacing[axis] for axis in joined_axes(shape, spacing)]
     return math.prod(edges) ** (1 / len(edges))
