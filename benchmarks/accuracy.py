@@ -9,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, registered_cases, table
+from harness import registered_cases, table
 from scipy.stats import spearmanr
 
 import atlasfuse
 from atlasfuse.catalog import Recipe
+from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.learn import auto
-from atlasfuse.learn.auto.training import fit
-from atlasfuse.pipeline.stages import score_case, score_cases
+from atlasfuse.pipeline.stages import Aid, score_cases
+from atlasfuse.quality.survey import Survey, screen
 
 
 def scored(result, truth):
@@ -31,30 +32,29 @@ def means(metrics, found):
     )
 
 
-def ablations(result):
-    """auto with one part left out at a time."""
-    case = result.prepared.cases[0]
-    unscreened = case
-    case = case.with_atlases(
-        [i for i, name in enumerate(case.names) if name in result.details["atlases_used"]]
-    )
-    evidence, labels = auto.Evidence(case), case.values.size
-    corrected = auto.correct(evidence, auto.Corrector(**fit(case.without_target())), case)
+def ablations(case):
+    """auto, and then auto with one part left out at a time. It learns once for all."""
+    bad = screen([Survey.of(case)])
+    screened = case.with_atlases([i for i, name in enumerate(case.names) if name not in bad])
+    model = auto.fit(screened.without_target())
+    yield "auto", score_cases([case], Recipe(), aids=[Aid(model, lambda scores: scores)])[0]
+    case, labels = screened, case.values.size
+    evidence = auto.Evidence.of(case)
+    corrected = auto.correct(evidence, auto.Corrector(**model), case)
 
     def decided(scores):
         return auto.supported(auto.favour_dice(scores, labels), evidence.start, case)
 
     followed = auto.follow_contours(corrected, case)
     yield "without the network", decided(auto.follow_contours(evidence.start, case))
-    yield "without the Gaussian process", decided(corrected)
+    yield "without smoothing", decided(corrected)
     yield "without the Dice rule", auto.supported(followed, evidence.start, case)
     yield "without the test of support", auto.favour_dice(followed, labels)
-    yield "jlf", score_case(unscreened, Recipe("jlf"))
 
 
-def calibration_error(result, scores, truth):
+def calibration_error(result, truth):
     """Expected calibration error of the winning probability over the disputed voxels, in ten bins."""
-    case = result.prepared.cases[0]
+    case, scores = result.groups()[0]
     true = truth.on(case.grid).array.ravel()[scores.voxels]
     confidence, right = scores.scores[scores.winners], case.values[scores.codes[scores.winners]] == true
     bins = np.minimum(confidence * 10, 9).astype(int)
@@ -72,18 +72,20 @@ def spoilt(result):
     yield replace(case, codes=labels, images=images)
 
 
-def measure_cohort(name, folder, estimates):
+def measure_cohort(name, estimates):
     found = defaultdict(list)
-    for path in sorted(filter(Path.is_dir, folder.iterdir())):
+    for path in sorted(filter(Path.is_dir, Path(name).iterdir())) if "/" in name else registered_cases(name):
         truth = atlasfuse.read_image(path / "truth.nii.gz")
-        result = atlasfuse.fuse(path / "target.nii.gz", path)
+        jlf = atlasfuse.fuse(path / "target.nii.gz", path, method="jlf")
+        others = {
+            part: replace(jlf, recipe=Recipe(), scores=[scores]) for part, scores in ablations(jlf.prepared.cases[0])
+        } | {"jlf": jlf}
+        result = others.pop("auto")
         metrics = scored(result, truth)
-        found["calibration"].append([calibration_error(result, result.scores[0], truth)])
+        found["calibration"].append([calibration_error(each, truth) for each in (result, jlf)])
         for row in result.quality["structures"]:
             if row["label"] in metrics:
                 estimates.append((name, row["label"], row["estimated_dice"], metrics[row["label"]]["dice"]))
-        others = {part: replace(result, scores=[scores]) for part, scores in ablations(result)}
-        found["calibration"][-1].append(calibration_error(result, others["jlf"].scores[0], truth))
         if (path / "ants_jlf.nii.gz").exists():
             others["ANTs"] = path / "ants_jlf.nii.gz"
         if name in ("hippocampus", "headneck"):
@@ -106,21 +108,23 @@ def measure_cohort(name, folder, estimates):
 def few_atlases(cohorts):
     """auto's lead over the best fixed method, with atlases drawn at random for each case."""
     rows = []
+    loaded = {
+        cohort: [(path, atlasfuse.fuse(path / "target.nii.gz", path, method="lwv")) for path in registered_cases(cohort)]
+        for cohort in cohorts
+    }
     for images, count in (True, 2), (True, 3), (True, 5), (False, 2), (False, 5), (False, None):
         methods, leads = ["auto", "mv", "sba", *(["lwv", "lwsba", "jlf"] * images)], []
         for cohort in cohorts:
             dice = []
-            for seed, path in enumerate(registered_cases(cohort)):
-                result = atlasfuse.fuse(path / "target.nii.gz", path, method="lwv")
+            for seed, (path, result) in enumerate(loaded[cohort]):
                 case = result.prepared.cases[0]
                 case = case.with_atlases(
                     np.random.default_rng(seed).permutation(len(case.names))[:count].tolist()
                 )
                 case = case if images else replace(case, images=None, target=None)
                 results = (replace(result, scores=score_cases([case], Recipe(method))) for method in methods)
-                dice.append(
-                    [np.mean([m["dice"] for m in scored(r, path / "truth.nii.gz").values()]) for r in results]
-                )
+                truth = atlasfuse.read_image(path / "truth.nii.gz").on(result.prepared.grid).array
+                dice.append([np.mean([*dice_per_label(r.labels.array, truth).values()]) for r in results])
             ours, *fixed = np.mean(dice, 0)
             leads.append(f"{ours - max(fixed):+.3f}")
         rows.append(["With images" if images else "Labels alone", count or "All", *leads])
@@ -149,9 +153,7 @@ def rank_correlations(estimates):
 
 def main(names):
     estimates = []
-    cohorts = {
-        n: measure_cohort(n, Path(n) if "/" in n else DATA / n / "registered", estimates) for n in names
-    }
+    cohorts = {name: measure_cohort(name, estimates) for name in names}
     parts = [
         p
         for p in dict.fromkeys(p for found in cohorts.values() for p in found)
@@ -180,4 +182,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["hippocampus", "headneck", "brain"])
+    main(sys.argv[1:] or ["hippocampus", "headneck", "brain", "heart", "abdomen"])

@@ -8,7 +8,11 @@ from scipy.stats import spearmanr
 
 import atlasfuse
 from atlasfuse import LabelScores
-from atlasfuse.learn.auto import network
+from atlasfuse.core.case import Case
+from atlasfuse.core.volume import Grid
+from atlasfuse.fusion.voting import vote
+from atlasfuse.learn import auto
+from atlasfuse.learn.auto import folds, network
 from atlasfuse.learn.auto.decision import favour_dice
 from atlasfuse.learn.auto.evidence import _STEPS, Evidence
 from atlasfuse.learn.auto.expectation import expected_overlap
@@ -67,19 +71,24 @@ def test_the_network_learns_a_rule():
 
 def test_features_are_window_means_of_scores_and_intensities():
     case = atlasfuse.fuse(*blobs(40), method="lwv").prepared.cases[0]
-    evidence = Evidence(case)
+    evidence = Evidence.of(case)
     rows = np.arange(0, evidence.start.voxels.size, 37)
     examples = evidence.examples(rows)[0]
     voxels = np.repeat(evidence.start.voxels[rows], np.diff(examples.starts))
     windows = np.exp(-np.sum(_STEPS**2, 1) / (2 * np.square([[0.8], [1.5], [3]])))
     windows /= windows.sum(1, keepdims=True)
+    majority = vote(case, weighting="equal").code_map()
     for voxel, code, features in zip(voxels, examples.codes, examples.features, strict=True):
         probes = tuple(np.clip(np.unravel_index(voxel, case.shape) + _STEPS, 0, np.subtract(case.shape, 1)).T)
         scores, intensities = evidence.start.probability(code)[probes], case.target[0][probes] / 1000
         assert np.allclose(features[:3], windows @ scores, atol=1e-5)
-        assert np.allclose(features[4:25:7], windows @ intensities, atol=1e-4)
+        assert np.allclose(features[4:31:9], windows @ intensities, atol=1e-4)
         gaps = windows @ (scores * (intensities - intensities[0])) / (windows @ scores + 0.02)
-        assert np.allclose(features[6:25:7], gaps, atol=1e-4)
+        assert np.allclose(features[6:31:9], gaps, atol=1e-4)
+        inside = np.sort(case.target[0][majority == code]) / 1000
+        low, middle, high = inside[inside.size * np.arange(1, 4) // 4]
+        apart = (windows @ intensities - middle) / (high - low + 0.05) * (code > 0)
+        assert np.allclose(features[11:31:9], apart / (1 + abs(apart) / 4), atol=1e-3)
 
 
 def test_expected_dice_by_hand():
@@ -174,3 +183,22 @@ def test_beats_ants_on_real_cohorts_and_ranks_its_results(shared_data):
             estimates += [(row["estimated_dice"], dice[row["label"]]) for row in result.quality["structures"]]
         assert np.mean(gains) > 0.01
     assert spearmanr(estimates)[0] > 0.4
+
+
+@pytest.mark.parametrize(("atlases", "width"), [(3, 30), (150, 30), (15, 160)])
+def test_the_folds_are_bounded_and_no_block_has_an_atlas_twice(atlases, width):
+    codes = np.zeros((2, *[width] * 3), np.uint16)
+    codes[0] = 1
+    case = Case(Grid(codes.shape[1:], np.eye(4)), np.arange(2), ("",) * atlases, codes)
+    planned = [(atlas, str(block), codes[0][block].size) for atlas, block in folds._plan(case)[0]]
+    assert len(set(planned)) == len(planned)
+    assert len({atlas for atlas, _, _ in planned}) == min(atlases, 16)
+    assert sum(size for _, _, size in planned) <= min(1.05 * folds._VOXELS, 16 * codes[0].size)
+
+
+def test_a_model_with_other_features_is_learnt_again():
+    target, _, atlases = head(4)
+    case = atlasfuse.fuse(target, atlases, method="lwv").prepared.cases[0]
+    model = auto.fit(case.without_target())
+    stale = {**model, "mean": model["mean"][:-1]}
+    assert np.array_equal(auto.apply(stale, case).scores, auto.apply(model, case).scores)

@@ -17,7 +17,7 @@ from atlasfuse.runtime.workers import Workers
 
 # Against background, the rule would lower the threshold from 1/2 to D/2, which swells structures when
 # the atlases' are larger than the target's. This share of that drop is taken back.
-_CAUTION = 0.5
+_CAUTION = 0.7
 
 
 def favour_dice(scores: LabelScores, labels: int, workers: Workers | None = None) -> LabelScores:

@@ -10,6 +10,7 @@ import numpy as np
 from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores, ranges
 from atlasfuse.core.volume import Array
+from atlasfuse.learn.auto.looks import Looks
 from atlasfuse.learn.auto.network import Examples
 from atlasfuse.learn.auto.opinions import opinions
 from atlasfuse.learn.auto.scene import (
@@ -25,28 +26,34 @@ from atlasfuse.learn.auto.scene import (
 )
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import load, splat, total
-from atlasfuse.runtime.jit.types import f32_2d, i64_1d
+from atlasfuse.runtime.jit.types import f32_2d, f32_3d, i64_1d
 
 REACH = 4  # voxels
 _STEPS = np.vstack([[0, 0, 0], AROUND, 2 * AROUND, REACH * AROUND[np.abs(AROUND).sum(1) == 1]])
 _WIDTHS = (0.8, 1.5, 3.0)  # of three Gaussian windows, in voxels
-_OF_WINDOW = 7  # features for each window and channel
+_OF_WINDOW = 9  # features for each window and channel
 _OF_SHAPE, _OF_CHANNEL = len(_WIDTHS), 1 + len(_WIDTHS) * _OF_WINDOW
+_OF_MOVED = 0.75  # the matched patches' share of the starting scores
 _UNLIKELY = 0.02  # added before a logarithm, so that the network can overrule a score of 0
 
 
 class Evidence:
     """The votes on one case, and the features that follow from them."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, looks: Array) -> None:
+        """`looks` are the target's, from `Looks`."""
         self.opinions, region = opinions(case), case.region
-        self.start = LabelScores(
-            region.base, region.voxels, region.starts, region.codes, self.opinions[:2].mean(0)
-        )
-        self.labels = case.values.size
+        moved = 0.5 if case.images is None else _OF_MOVED
+        self.start = region.scored(moved * self.opinions[0] + (1 - moved) * self.opinions[1])
+        self.labels, self._looks = case.values.size, looks
         seen = replace(case, target=None) if case.images is None else case  # the atlases taught without one
         self._scene = scene_of(self.start, seen, _STEPS, _WIDTHS)
         self.features = _OF_SHAPE + len(self._scene.target) * _OF_CHANNEL + 2 * len(self.opinions)
+
+    @classmethod
+    def of(cls, case: Case) -> "Evidence":
+        """For a case's own target."""
+        return cls(case, Looks(case).of_target())
 
     def doubtful(self, first: int, stop: int) -> Array:
         """Those of these voxels of the region at which the start could be overruled."""
@@ -60,7 +67,7 @@ class Evidence:
         counts = start.starts[rows + 1] - start.starts[rows]
         starts, entries = np.append(0, np.cumsum(counts)), ranges(start.starts[rows], counts)
         features = np.empty((entries.size, self.features), np.float32)
-        _describe(self._scene, rows, probes_for(self.labels, counts.max(initial=0)), features)
+        _describe(self._scene, self._looks, rows, probes_for(self.labels, counts.max(initial=0)), features)
         opinions = self.opinions.take(entries, 1)
         features[:, -2 * own :] = np.vstack([opinions, np.log(opinions + _UNLIKELY)]).T
         offsets = np.log(start.scores[entries] + _UNLIKELY)
@@ -68,7 +75,7 @@ class Evidence:
 
 
 @kernel
-def _describe(scene: Scene, rows: i64_1d, probes: Probes, features: f32_2d) -> None:
+def _describe(scene: Scene, looks: f32_3d, rows: i64_1d, probes: Probes, features: f32_2d) -> None:
     done = 0
     for row in rows:
         own = features[done : done + scene.starts[row + 1] - scene.starts[row]]
@@ -84,6 +91,9 @@ def _describe(scene: Scene, rows: i64_1d, probes: Probes, features: f32_2d) -> N
                 own[i, first] = level
             for w in range(_OF_SHAPE):
                 _describe_intensity(scene, probes, w, level, own, first + 1 + w * _OF_WINDOW)
+                _describe_likeness(
+                    looks[c], scene.codes[scene.starts[row] :], own, first + 1 + w * _OF_WINDOW
+                )
         done += own.shape[0]
 
 
@@ -105,3 +115,12 @@ def _describe_intensity(scene: Scene, probes: Probes, w: int, level: Any, out: A
         facts[4] = covariance / deviation  # is the label the brighter or the darker side?
         facts[5] = min(max(-mean * covariance / variance, -1), 1)  # a guided filter's change to the score
         facts[6] = total(alike * likely) / all_alike  # the score of voxels that look like this one
+
+
+@step
+def _describe_likeness(looks: Array, codes: Array, out: Array, first: int) -> None:
+    """How far a window's mean intensity lies from each candidate's in the whole scan, squeezed."""
+    for i in range(out.shape[0]):
+        apart = (out[i, first] - looks[codes[i], 0]) * looks[codes[i], 1]
+        apart /= np.float32(1) + abs(apart) * np.float32(0.25)
+        out[i, first + 7], out[i, first + 8] = apart, abs(apart)

@@ -10,15 +10,29 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.core.volume import Array, Box, bounding_box, grow_box
 from atlasfuse.learn.auto.evidence import REACH, Evidence
+from atlasfuse.learn.auto.looks import Looks
 from atlasfuse.learn.auto.network import Examples
 from atlasfuse.runtime.workers import Workers
 
 _BLOCK = 36  # voxels along each axis, at most
 _MOST_FOLDS = 16  # of one block
-_VOXELS = 500_000  # disputed ones, over all folds
+_VOXELS = 1_200_000  # disputed ones, over all folds
+_EXAMPLES = 300_000  # of those; neighbours are alike, so more scans teach more than more voxels do
 
 
-def plan_folds(case: Case) -> tuple[list[tuple[int, Box]], float]:
+def leave_each_out(case: Case) -> tuple[list[tuple[Examples, Array]], float]:
+    """Each fold's examples and right entries; and in how many atlases a place was seen, on average."""
+    (planned, each), looks = _plan(case), Looks(case)
+    atlases = sorted({atlas for atlas, _ in planned})
+    own = dict(zip(atlases, case.workers.map(looks.of_atlas, atlases), strict=True))
+    share = _EXAMPLES / (each * case.region.voxels.size)
+    folds = case.workers.map(
+        lambda fold: _examples(case, *fold, own[fold[0]], share), planned, "Leaving out each atlas"
+    )
+    return [*filter(None, folds)], each
+
+
+def _plan(case: Case) -> tuple[list[tuple[int, Box]], float]:
     """Pairs of an atlas and a block; and how many atlases a block gets, on average."""
     disputed, atlases = case.region.mask(), len(case.names)
     each = min(_VOXELS / case.region.voxels.size, atlases, _MOST_FOLDS)
@@ -36,8 +50,10 @@ def plan_folds(case: Case) -> tuple[list[tuple[int, Box]], float]:
     return [(turn % atlases, blocks[turn * len(blocks) // len(turns)]) for turn in turns], each
 
 
-def fold_examples(case: Case, atlas: int, block: Box) -> tuple[Examples, Array] | None:
-    """And the entry of each that this atlas has."""
+def _examples(
+    case: Case, atlas: int, block: Box, looks: Array, share: float
+) -> tuple[Examples, Array] | None:
+    """From this share of its doubtful voxels; and the entry of each that this atlas has."""
     box = grow_box(block, (REACH,) * 3, case.shape)
     part = replace(case.cropped(box), workers=Workers(1))
     fold = part.with_atlases([i for i in range(len(case.names)) if i != atlas])
@@ -51,9 +67,10 @@ def fold_examples(case: Case, atlas: int, block: Box) -> tuple[Examples, Array] 
             slice(own.start - side.start, own.stop - side.start) for own, side in zip(block, box, strict=True)
         )
     ] = True
-    evidence, true = Evidence(fold), part.codes[atlas].ravel()[voxels]
+    evidence, true = Evidence(fold, looks), part.codes[atlas].ravel()[voxels]
     fold.forget()
     rows = evidence.doubtful(0, voxels.size)
+    rows = rows[np.random.default_rng(atlas).random(rows.size) < share]
     rows = rows[
         inner.ravel()[voxels[rows]]
         & (fold.region.votes[rows] == true[rows, None]).any(1)

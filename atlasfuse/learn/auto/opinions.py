@@ -36,7 +36,7 @@ class _Ballot(NamedTuple):
 
 
 def opinions(case: Case) -> Array:
-    """(K, E) the candidates' scores. The mean of the first two is the starting point."""
+    """(K, E) the candidates' scores. The starting point is a mix of the first two."""
     region = case.region
     found = np.empty((2 if case.images is None else 3, region.codes.size), np.float32)
     if case.images is None:

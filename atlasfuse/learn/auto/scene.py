@@ -59,7 +59,7 @@ def scene_of(scores: LabelScores, case: Case, offsets: Array, widths: tuple[floa
         scores.scores,
     )
     bits = target.view(np.uint16).reshape(len(target), scores.base.size)
-    return Scene(steps_in(case.shape, offsets), windows, *own, bits, _tones(len(target), case.hounsfield))
+    return Scene(steps_in(case.shape, offsets), windows, *own, bits, tones_of(len(target), case.hounsfield))
 
 
 def probes_for(labels: int, candidates: int) -> Probes:
@@ -72,7 +72,8 @@ def probes_for(labels: int, candidates: int) -> Probes:
 
 
 @functools.cache
-def _tones(channels: int, hounsfield: bool) -> Array:
+def tones_of(channels: int, hounsfield: bool) -> Array:
+    """(C, 65536) for the bits of each intensity."""
     tones = np.tile(np.arange(65536).astype(np.int16) / np.float32(1000), (channels, 1))
     if hounsfield and channels:  # bone and air must not dwarf soft tissue
         tones[0] = np.arcsinh(tones[0] * 1000 / (60 * STEPS_PER_HU))

@@ -9,7 +9,7 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.scores import CODE
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.auto.evidence import Evidence
-from atlasfuse.learn.auto.folds import fold_examples, joined, plan_folds
+from atlasfuse.learn.auto.folds import joined, leave_each_out
 from atlasfuse.learn.auto.network import BATCH, Examples, predict, train
 from atlasfuse.runtime.workers import Workers
 
@@ -18,7 +18,7 @@ Model = Mapping[str, Array]  # named arrays, so that it can be stored as it is
 _FEWEST_TO_LEARN = 3  # atlases: one to play the target, and two to dispute it
 _NETWORKS = 4
 _FEWEST_SUBJECTS = 8  # in which a label must be seen; with fewer, the network would learn their quirks
-_EPOCHS, _MOST_STEPS = 2, 2500
+_EPOCHS, _MOST_STEPS = 3, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,23 +54,19 @@ def fit(case: Case) -> Model:
     """A Corrector's fields from the atlases alone, or none if they are too few or dispute too little."""
     if len(case.names) < _FEWEST_TO_LEARN or not case.region.voxels.size:
         return {}
-    planned, subjects = plan_folds(case)
-    folds = [
-        *filter(
-            None, case.workers.map(lambda fold: fold_examples(case, *fold), planned, "Leaving out each atlas")
-        )
-    ]
+    folds, subjects = leave_each_out(case)
     if sum(truth.size for _, truth in folds) < BATCH:
         return {}
-    examples, truth = joined(folds)
-    del folds
-    sample = examples.features[:: 1 + len(examples.features) // 10_000].astype(float)
+    every = 1 + sum(examples.codes.size for examples, _ in folds) // 10_000
+    sample = np.concatenate([examples.features[::every] for examples, _ in folds], dtype=float)
     mean, scale = sample.mean(0).astype(np.float32), (1 / (sample.std(0) + 1e-2)).astype(np.float32)
     codes = np.arange(case.values.size, dtype=CODE)
     untrained = Corrector(
         np.empty(0), mean, scale, codes if subjects >= _FEWEST_SUBJECTS else np.minimum(codes, 1)
     )
-    examples, steps = untrained.standardised(examples), min(int(_EPOCHS * truth.size) // BATCH, _MOST_STEPS)
+    examples, truth = joined(case.workers.map(lambda fold: (untrained.standardised(fold[0]), fold[1]), folds))
+    del folds
+    steps = min(_EPOCHS * truth.size // BATCH, _MOST_STEPS)
     labels = int(untrained.identities[-1]) + 1
     networks = case.workers.map(
         lambda seed: train(examples, truth, labels, steps, seed), range(_NETWORKS), "Learning"
