@@ -78,7 +78,8 @@ def measure_cohort(name, estimates):
         truth = atlasfuse.read_image(path / "truth.nii.gz")
         jlf = atlasfuse.fuse(path / "target.nii.gz", path, method="jlf")
         others = {
-            part: replace(jlf, recipe=Recipe(), scores=[scores]) for part, scores in ablations(jlf.prepared.cases[0])
+            part: replace(jlf, recipe=Recipe(), scores=[scores])
+            for part, scores in ablations(jlf.prepared.cases[0])
         } | {"jlf": jlf}
         result = others.pop("auto")
         metrics = scored(result, truth)
@@ -109,7 +110,10 @@ def few_atlases(cohorts):
     """auto's lead over the best fixed method, with atlases drawn at random for each case."""
     rows = []
     loaded = {
-        cohort: [(path, atlasfuse.fuse(path / "target.nii.gz", path, method="lwv")) for path in registered_cases(cohort)]
+        cohort: [
+            (path, atlasfuse.fuse(path / "target.nii.gz", path, method="lwv"))
+            for path in registered_cases(cohort)
+        ]
         for cohort in cohorts
     }
     for images, count in (True, 2), (True, 3), (True, 5), (False, 2), (False, 5), (False, None):

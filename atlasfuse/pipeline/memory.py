@@ -14,6 +14,7 @@ _PROGRAM = 100e6  # bytes: Python, numpy and LLVM
 _HEADROOM = 300e6  # for registration, and for what headers cannot tell
 _PER_BOX_VOXEL = 16  # for the masks and maps of a stage
 _PER_VOTE = 8  # one atlas at one disputed voxel: its label, similarity and weight
+_PER_PLAIN_VOTE = 3  # in `auto`, which weighs only a few voxels, in bytes
 _PER_FILE_VOXEL = 2  # while a thread reads a file
 _PAGE_SLACK = 0.03  # share of the rows that lie in the same pages as those that are held
 
@@ -36,8 +37,9 @@ def needed_memory(
         share = 1.0 if own is None else float(own.mean()) + _PAGE_SLACK
         held += math.prod(box[1:]) * (box[0] * 2 * (1 + channels) * share + _PER_BOX_VOXEL)
     per_voxel = max(stage.bytes_per_voxel for stage in recipe.stages)
+    per_vote = _PER_PLAIN_VOTE if all(stage.fit for stage in recipe.stages) else _PER_VOTE
     fixed = max(stage.most_fixed_bytes for stage in recipe.stages)
-    work = sum(count * (box[0] * _PER_VOTE + per_voxel) for box, count in zip(boxes, disputed, strict=True))
+    work = sum(count * (box[0] * per_vote + per_voxel) for box, count in zip(boxes, disputed, strict=True))
     return _PROGRAM + held + max(reading * _PER_FILE_VOXEL, work + min(fixed, 20 * work))
 
 

@@ -44,7 +44,7 @@ def slow_votes(case, stride, radius):
     ("shape", "spacing", "atlases", "channels", "stride", "radius"),
     [
         ((19, 8, 7), (1, 1, 1), 3, 1, (2, 2, 2), (2, 2, 2)),
-        ((9, 8, 4), (1, 1, 5), 18, 1, (1, 2, 2), (1, 2, 2)),
+        ((9, 8, 4), (1, 1, 5), 19, 1, (1, 2, 2), (1, 2, 2)),
         ((12, 20, 1), (1, 1, 1), 4, 2, (1, 2, 2), (0, 2, 2)),
     ],
 )
@@ -52,7 +52,7 @@ def test_patch_votes_follow_the_equation(shape, spacing, atlases, channels, stri
     case = fuse(*blobs(3, shape, atlases, spacing=spacing), method="lwv").prepared.cases[0]
     codes, random = case.codes.copy(), np.random.default_rng(0)
     codes[0, :, :3] = ABSTAIN
-    noise = random.integers(0, 900, (atlases + 1, channels, *case.shape), np.int16)
+    noise = random.integers(0, 900, (len(codes) + 1, channels, *case.shape), np.int16)
     case = replace(case, codes=codes, images=case.images + noise[1:], target=case.target + noise[0])
     region = case.region
     voxels = np.repeat(region.voxels, np.diff(region.starts))
