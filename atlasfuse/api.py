@@ -15,6 +15,7 @@ from atlasfuse.errors import UsageError
 from atlasfuse.io.library import is_library
 from atlasfuse.io.segmentations import open_segmentation, write_segmentation
 from atlasfuse.io.volumes import open_image, write_volume
+from atlasfuse.jobs.fuse import replanned
 from atlasfuse.jobs.request import Channels, Image, Labels, PathLike, Request, label_source, listed
 from atlasfuse.pipeline.result import Result
 from atlasfuse.pipeline.run import Job, run
@@ -90,12 +91,8 @@ def fuse(
         listed(target), folder, (), pairs, mask, zones, table, names, roi, structures=only, skip=unwanted
     )
     request = replace(request, opinion=Path(opinion) if opinion else None, channel_labels=channel_labels)
-    inputs = replace(request, same_subject=same_subject).open()
-    if same_subject:
-        from atlasfuse.jobs.replan import Replan
-
-        replan = Replan.of(inputs, recipe, force=force)
-        inputs, recipe = replan.inputs, replan.recipe
+    request = replace(request, same_subject=same_subject)
+    inputs, recipe, _ = replanned(request, request.open(), recipe, force=force)
     job = Job(inputs, Workers(threads, progress), Alignment(**settings) if register else None)
     return run(job, recipe, force=force)
 

@@ -27,13 +27,28 @@ def label_type(labels: Iterable[int]) -> np.dtype:
     return np.min_scalar_type(max(labels, default=0))
 
 
+def label_sizes(labels: Array) -> dict[int, int]:
+    """The number of voxels of each non-zero label, ascending.
+
+    >>> label_sizes(np.array([7, 7, 0, 2, 7]))
+    {2: 1, 7: 3}
+    """
+    flat, starts = _runs(labels)
+    values, runs = np.unique(flat[starts], return_inverse=True)
+    sizes = np.bincount(runs, np.diff(starts, append=flat.size))
+    return {int(value): int(size) for value, size in zip(values, sizes, strict=True) if value}
+
+
 def labels_in(array: Array) -> list[int]:
     """The non-zero values of a label map, ascending."""
-    flat = array.ravel("K")
-    # Labels come in long runs, so the first voxel of each run leaves little to sort.
-    return [
-        value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value
-    ]
+    flat, starts = _runs(array)
+    return [value for value in np.unique(flat[starts]).tolist() if value]
+
+
+def _runs(labels: Array) -> tuple[Array, Array]:
+    """Flat voxels, and where each run starts. Labels come in long runs, which leave little to sort."""
+    flat = labels.ravel("K")
+    return flat, np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)[: flat.size]
 
 
 def present_labels(segmentation: Segmentation) -> list[int]:
@@ -111,10 +126,8 @@ def _only(layer: Volume, labels: Collection[int]) -> Volume | None:
 
 def _ranks_by_size(layers: Sequence[Volume]) -> tuple[Array, Array]:
     """The labels, ascending, and the place of each among them from smallest structure to largest."""
-    counted = [np.unique(layer.array[layer.array != 0], return_counts=True) for layer in layers]
-    values, sizes = (np.concatenate(column) for column in zip(*counted, strict=True))
-    order = np.argsort(values)
-    return values[order], np.argsort(np.argsort(sizes[order], kind="stable"))
+    sizes = dict(sorted(pair for layer in layers for pair in label_sizes(layer.array).items()))
+    return np.array([*sizes], int), np.argsort(np.argsort([*sizes.values()], kind="stable"))
 
 
 def overlaps(segmentation: Segmentation) -> list[tuple[int, int]]:

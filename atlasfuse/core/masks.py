@@ -17,20 +17,6 @@ def voxels_in(mm: float, spacing: Sequence[float]) -> tuple[int, ...]:
     return tuple(int(np.ceil(mm / edge - 1e-6)) for edge in spacing)
 
 
-def label_sizes(labels: Array) -> dict[int, int]:
-    """The number of voxels of each non-zero label, ascending.
-
-    >>> label_sizes(np.array([7, 7, 0, 2, 7]))
-    {2: 1, 7: 3}
-    """
-    flat = labels.ravel("K")
-    # Labels come in long runs, which leave little to sort.
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)[: flat.size]
-    values, runs = np.unique(flat[starts], return_inverse=True)
-    sizes = np.bincount(runs, np.diff(starts, append=flat.size))
-    return {int(value): int(size) for value, size in zip(values, sizes, strict=True) if value}
-
-
 def corner_of(box: Box) -> Array:
     """(3, 1) the first voxel of a box."""
     return np.array([[side.start] for side in box])

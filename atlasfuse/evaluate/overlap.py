@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-import numpy as np
-
+from atlasfuse.core.layers import label_sizes
 from atlasfuse.core.volume import Array
 
 
@@ -15,10 +14,5 @@ def dice_per_label(result: Array, truth: Array) -> dict[int, float]:
     """
     if result.shape != truth.shape:
         raise ValueError(f"cannot compare arrays of shapes {result.shape} and {truth.shape}")
-    found, true, common = (_counts(a) for a in (result, truth, truth[result == truth]))
+    found, true, common = (Counter(label_sizes(a)) for a in (result, truth, truth[result == truth]))
     return {label: 2 * common[label] / size for label, size in sorted((found + true).items())}
-
-
-def _counts(labels: Array) -> Counter[int]:
-    values, counts = np.unique(labels[labels != 0], return_counts=True)
-    return Counter(dict(zip(map(int, values), counts.tolist(), strict=True)))

@@ -1,11 +1,14 @@
 """`fuse`, `segment` and `refine`, from file names to files: open, check the outputs, run the flow, save."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from atlasfuse.catalog import Recipe
+from atlasfuse.core.inputs import Inputs
 from atlasfuse.errors import MisfitError, collected_warnings, log
 from atlasfuse.io.outputs import check_outputs
 from atlasfuse.io.segmentations import check_overlap, holds_overlap
@@ -16,8 +19,23 @@ from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
 from atlasfuse.runtime.workers import Workers
 
+if TYPE_CHECKING:
+    from atlasfuse.jobs.replan import Replan
+
 _MOST_SHOWN = 10
 _WORTH_TRAINING = 8  # atlases
+
+
+def replanned(
+    request: Request, inputs: Inputs, recipe: Recipe, *, force: bool
+) -> tuple[Inputs, Recipe, Replan | None]:
+    """What `--same-subject` makes of the inputs and the recipe, if it is given."""
+    if not request.same_subject:
+        return inputs, recipe, None
+    from atlasfuse.jobs.replan import Replan
+
+    replan = Replan.of(inputs, recipe, force=force)
+    return replan.inputs, replan.recipe, replan
 
 
 def fuse_files(
@@ -33,12 +51,7 @@ def fuse_files(
     with collected_warnings() as warnings:
         inputs = request.open()
         outputs.check(request, inputs, recipe)
-        replan = None
-        if request.same_subject:
-            from atlasfuse.jobs.replan import Replan
-
-            replan = Replan.of(inputs, recipe, force=outputs.force)
-            inputs, recipe = replan.inputs, replan.recipe
+        inputs, recipe, replan = replanned(request, inputs, recipe, force=outputs.force)
     if alignment and alignment.work:
         from atlasfuse.pipeline.transform_cache import cache_folder
 

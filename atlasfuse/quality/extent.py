@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from atlasfuse.core.masks import label_sizes
+from atlasfuse.core.layers import label_sizes
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.runtime.workers import Workers
