@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.core.unit import unit_of
+from atlasfuse.core.unit import joined_axes, unit_of
 from atlasfuse.core.volume import Array, Box, Grid, Volume, union_box
 from atlasfuse.evaluate.runs import paint, runs_box
 from atlasfuse.report.page import Html, tag
@@ -45,11 +45,13 @@ def cut_planes(
     """A cube around the contours, its side in mm, and for each axis a slice of the masks and the image."""
     whole = tuple(slice(0, size) for size in grid.shape)
     extent = union_box([runs_box(contour.runs) for contour in contours] or [whole])
-    side_mm = 1.1 * max(np.multiply(grid.crop(extent).shape, grid.spacing)) + 2 * margin_mm * unit_of(grid)
+    axes = joined_axes(grid.shape, grid.spacing)
+    longest = max(np.multiply(grid.crop(extent).shape, grid.spacing)[axes])
+    side_mm = 1.1 * longest + 2 * margin_mm * unit_of(grid)
     view = tuple(_widened(side, side_mm / edge) for side, edge in zip(extent, grid.spacing, strict=True))
     planes = {}
     for axis in range(3):
-        if all(size > 1 for other, size in enumerate(grid.shape) if other != axis):  # a 2D image has one
+        if {axis, *axes} == {0, 1, 2}:  # a 2D image has one plane, and so have sections far apart
             index = _largest_slice(contours, axis, extent[axis])
             planes[axis] = (*view[:axis], slice(index, index + 1), *view[axis + 1 :])
     masks = {axis: [_facing(paint(c.runs, box), axis) for c in contours] for axis, box in planes.items()}
