@@ -74,6 +74,7 @@ class Result:
                 self.prepared.native,
                 calibration,
                 self.prepared.same_subject,
+                scores.details.get("expected_dice"),
             )
             for (case, scores), fit, calibration in zip_longest(self.groups(), self.fits, self.calibrations)
         ]

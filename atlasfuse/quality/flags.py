@@ -19,6 +19,8 @@ from atlasfuse.quality.fit import Fit
 
 REVIEW_BELOW = 0.7  # estimated Dice
 _FLOOR, _OF_FEW = 0.17, 0.1  # a fusion beats its median atlas, but few atlases agree with it by making it
+# auto's own figure ranks sound results better, but it learnt from sound scans and is too sure on others.
+_OF_EXPECTED, _MOST_ABOVE = 0.6, 0.12
 _COST_OF_MISMATCH = 0.6  # in Dice, where the border matches nothing
 _MISMATCH, _SLACK, _LEAST_OF_USUAL = 1.6, 0.03, 0.6
 _VISIBLE, _MATCH_ALONE = 0.4, 0.7  # the least match at a border that shows; and of one good atlas
@@ -40,6 +42,7 @@ class Judge:
     native: Mapping[int, Native]  # by label, if the atlases were seen before their registration
     calibration: Calibration | None = None  # from a library
     same_subject: bool = False  # is the atlas this patient's own earlier scan?
+    expected: Mapping[str, float] | None = None  # by label: the Dice that `auto` expects of itself
 
     def measure(self) -> None:
         """Work out, side by side, what the reasons will ask for."""
@@ -95,6 +98,9 @@ class Judge:
         """Of Dice; NaN where there are not two atlases to compare."""
         count = self.witnesses.sum(0)
         dice = _FLOOR + (1 - _FLOOR) * self.overlap - _OF_FEW / np.maximum(count, 1)
+        if self.expected:
+            own = np.array([self.expected.get(str(label), 0) for label in self.case.values])
+            dice += _OF_EXPECTED * np.minimum(own - dice, _MOST_ABOVE)
         if self.appearance:
             shortfall = np.maximum(self.expected_match - self.appearance.match, 0)
             dice -= _COST_OF_MISMATCH * np.maximum(shortfall - 0.1, 0)

@@ -182,7 +182,7 @@ def test_beats_ants_on_real_cohorts_and_ranks_its_results(shared_data):
             dice = {row.label: row.values["dice"] for row in atlasfuse.compare(result, truth)}
             estimates += [(row["estimated_dice"], dice[row["label"]]) for row in result.quality["structures"]]
         assert np.mean(gains) > 0.01
-    assert spearmanr(estimates)[0] > 0.4
+    assert spearmanr(estimates)[0] > 0.5
 
 
 @pytest.mark.parametrize(("atlases", "width"), [(3, 30), (150, 30), (15, 160)])
