@@ -44,7 +44,7 @@ atlasfuse.write(output, result)
 def sizes():
     """Cases from small to large, and how often to run each."""
     return {
-        "2D slice": (phantom_case("slice", (256, 256, 1), (0.8, 0.8, 2.5)), 3),
+        "2D slice": (phantom_case("slice-3", (256, 256, 1), (0.8, 0.8, 2.5), seed=3), 3),
         "Hippocampus": (registered_cases("hippocampus")[-1], 3),
         "Brain": (registered_cases("brain")[0], 1),
         "Large phantom": (phantom_case("large", (512, 512, 200), (0.9, 0.9, 2.0), 30, 20), 1),

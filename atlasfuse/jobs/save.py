@@ -119,13 +119,19 @@ def listed_folders(request: Request, inputs: Inputs) -> set[Path]:
 
 def describe(result: Result, inputs: Mapping[str, Any], warnings: Sequence[str] = ()) -> dict[str, Any]:
     """The provenance file's contents. No time or thread count, so that a rerun gives the same bytes."""
+    cases = result.prepared.cases
+    quality, same, _ = cases[0].workers.together(
+        lambda: result.quality,
+        lambda: same_as_target(cases) if result.recipe.method else None,
+        lambda: result.segmentation,  # which is saved next
+    )
     return {
         "format": PROVENANCE_FORMAT,
         "version": __version__,
         "options": result.recipe.describe(),
         "inputs": inputs,
-        **result.quality,
-        "same_as_target": same_as_target(result.prepared.cases) if result.recipe.method else None,
+        **quality,
+        "same_as_target": same,
         "details": result.details,
         "warnings": sorted({*warnings, *result.warnings}),
         **result.prepared.notes,
