@@ -10,8 +10,11 @@ from atlasfuse import Grid, Volume, compare
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.base import Option
 from atlasfuse.core.radius import Radius
+from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.unit import unit_of
 from atlasfuse.errors import UsageError
+from atlasfuse.evaluate.runs import structure_runs
+from atlasfuse.report.pictures import Contour, cut_planes
 
 
 def grid(shape, spacing):
@@ -99,3 +102,10 @@ def test_sections_far_apart_lose_little(name):
     # The phantom's voxels are really cubes, so methods that search must lose what lies in other slices.
     person = (1, 1, 8) if name in ("nlm", "segment lwv") else (1, 1, 1)
     assert outcome(name, (0.01, 0.01, 10))[3] > outcome(name, person)[3] - 0.04
+
+
+def test_sections_far_apart_are_pictured_in_their_own_plane_alone():
+    stack = grid((20, 20, 20), (0.1, 0.1, 10)).canonical()
+    runs = structure_runs(Segmentation(stack, (Volume(np.ones(stack.shape, np.uint8), stack),)), stack)[1]
+    _, side_mm, masks, _ = cut_planes(None, stack, [Contour(runs, "")])
+    assert list(masks) == [0] and 2 < side_mm < 5
