@@ -27,15 +27,15 @@ class Samples:
     def at(cls, case: Case, voxels: Array, tones: Array | None = None) -> "Samples":
         """`tones` gives, for the bits of each of the target's intensities, that of the atlases."""
         target, images = case.intensities()
-        own = target[0].ravel()[voxels]
         atlases = np.array([image[0].ravel()[voxels] for image in images], np.float32)
         if case.held is not None and case.sketches is not None:
-            far = ~case.held.ravel()[voxels // case.shape[2]]
-            sides = zip(np.unravel_index(voxels[far], case.shape), case.sketch_steps, strict=True)
-            nearest = np.ravel_multi_index(
-                [(at + n // 2) // n for at, n in sides], case.sketches.shape[1:], "clip"
-            )
-            atlases[:, far] = case.sketches.reshape(len(images), -1)[:, nearest]
+            # A voxel whose row is not held gives way to one near it that the sketches have.
+            far, voxels = ~case.held.ravel()[voxels // case.shape[2]], voxels.copy()
+            steps = np.array(case.sketch_steps)[:, None]
+            places = np.array(np.unravel_index(voxels[far], case.shape)) // steps
+            voxels[far] = np.ravel_multi_index(tuple(places * steps), case.shape)
+            atlases[:, far] = case.sketches[:, *places]
+        own = target[0].ravel()[voxels]
         known = np.array([codes.ravel()[voxels] != ABSTAIN for codes in case.codes])
         if not known.all():
             atlases = np.where(known, atlases, np.sum(atlases * known, 0) / np.maximum(known.sum(0), 1))

@@ -30,10 +30,8 @@ def apply(model: Model, case: Case) -> LabelScores:
         else ", with too little to learn from"
     )
     log.info("auto chose %s.", choice)
-    scores = favour_dice(
-        follow_contours(correct(evidence, corrector, case), case), case.values.size, case.workers
-    )
-    scores = supported(scores, evidence.start, case)
+    scores = follow_contours(correct(evidence, corrector, case), case)
+    scores = supported(favour_dice(scores, case.values.size, case.workers), evidence.start, case)
     details: dict[str, Any] = {"auto": choice}
     if corrector:  # only then are the scores probabilities
         expected = expected_overlap(scores.code_map(), scores, case.values.size)[0].round(4)

@@ -80,12 +80,15 @@ def _examples(
     return examples, np.flatnonzero(examples.codes == np.repeat(true[rows], np.diff(examples.starts)))
 
 
-def joined(folds: list[tuple[Examples, Array]]) -> tuple[Examples, Array]:
+def joined(folds: list[tuple[Examples, Array]], workers: Workers) -> tuple[Examples, Array]:
     firsts = np.cumsum([0] + [examples.codes.size for examples, _ in folds])
-    shifted = [
-        (examples.starts[:-1] + first, truth + first)
-        for (examples, truth), first in zip(folds, firsts, strict=False)
-    ]
-    starts, truth = map(np.concatenate, zip(*shifted, strict=True))
-    columns = list(zip(*(examples for examples, _ in folds), strict=True))[1:]
-    return Examples(np.append(starts, firsts[-1]), *map(np.concatenate, columns)), truth
+    pairs = list(zip(folds, firsts, strict=False))
+    starts = np.concatenate([*(examples.starts[:-1] + first for (examples, _), first in pairs), firsts[-1:]])
+    columns = [np.empty((firsts[-1], *column.shape[1:]), column.dtype) for column in folds[0][0][1:]]
+
+    def copy(number: int) -> None:
+        for whole, part in zip(columns, folds[number][0][1:], strict=True):
+            whole[firsts[number] : firsts[number + 1]] = part
+
+    workers.map(copy, range(len(folds)))
+    return Examples(starts, *columns), np.concatenate([truth + first for (_, truth), first in pairs])

@@ -27,7 +27,7 @@ _NOISE = 0.003  # a squared difference in intensity that is no edge, however fla
 
 
 def follow_contours(scores: LabelScores, case: Case) -> LabelScores:
-    """Among the same candidates."""
+    """Among the same candidates. A neighbour counts as 1 / (its squared difference + the usual one)^2."""
     if case.target is None or not scores.voxels.size:
         return scores
     scene, smoothed = scene_of(scores, case, _STEPS, (_WIDTH,)), scores.scores.copy()
@@ -59,9 +59,8 @@ def _smooth(scene: Scene, first: int, stop: int, probes: Probes, out: f32_1d) ->
         alike = window / (unlike * unlike)
         scale, everything = np.float32(_SHARE) / total(alike), np.float32(0)
         for i in range(own.size):
-            own[i] = np.float32(1 - _SHARE) * own[i] + scale * total(
-                alike * load(probes.scores, (i + 1, 0), PROBES)
-            )
+            around = scale * total(alike * load(probes.scores, (i + 1, 0), PROBES))
+            own[i] = np.float32(1 - _SHARE) * own[i] + around
             everything += own[i]
         for i in range(own.size):
             own[i] /= everything

@@ -34,10 +34,13 @@ def _unfounded(scores: LabelScores, weighed: LabelScores, case: Case) -> Array:
     the target outvote the rest.
     """
     code_map, count = scores.code_map(), case.values.size
-    agreement = Agreement.of(case, code_map)
-    dice, won, _ = expected_overlap(weighed.code_map(), weighed, count)
+    agreement, (dice, won, _), (decided, _, _) = case.workers.together(
+        lambda: Agreement.of(case, code_map),
+        lambda: expected_overlap(weighed.code_map(), weighed, count),
+        lambda: expected_overlap(code_map, weighed, count),
+    )
     chance = np.clip(won / np.maximum(_CONVINCING * agreement.usual_size, 1), agreement.share, 1)
-    dice = np.maximum(dice, expected_overlap(code_map, weighed, count)[0])
+    dice = np.maximum(dice, decided)
     return (chance * dice < (1 - chance) * _HARM) & (np.arange(count) > 0)
 
 

@@ -64,7 +64,8 @@ def fit(case: Case) -> Model:
     untrained = Corrector(
         np.empty(0), mean, scale, codes if subjects >= _FEWEST_SUBJECTS else np.minimum(codes, 1)
     )
-    examples, truth = joined(case.workers.map(lambda fold: (untrained.standardised(fold[0]), fold[1]), folds))
+    folds = case.workers.map(lambda fold: (untrained.standardised(fold[0]), fold[1]), folds)
+    examples, truth = joined(folds, case.workers)
     del folds
     steps = min(_EPOCHS * truth.size // BATCH, _MOST_STEPS)
     labels = int(untrained.identities[-1]) + 1
