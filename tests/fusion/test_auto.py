@@ -91,6 +91,20 @@ def test_features_are_window_means_of_scores_and_intensities():
         assert np.allclose(features[11:31:9], apart / (1 + abs(apart) / 4), atol=1e-3)
 
 
+def test_smoothing_keeps_to_an_edge_and_drops_a_speck():
+    target = np.zeros((1, 1, 9, 10), np.int16)
+    target[..., 5:] = 3000
+    bright = np.where(target[0] > 0, 0.8, 0.2)
+    bright[0, 4, 1] = bright[0, 4, 4] = 0.55
+    voxels, codes = np.repeat(np.arange(90), 2), np.tile([0, 1], 90)
+    base = np.zeros(bright.shape, np.uint16)
+    scores = LabelScores.from_entries(base, voxels, codes, np.stack([1 - bright, bright], -1).ravel())
+    case = Case(Grid(base.shape, np.eye(4)), np.arange(2), ("a",), base[None], target=target)
+    smoothed = auto.follow_contours(scores, case)
+    assert np.array_equal(smoothed.code_map(), target[0] > 0)
+    assert smoothed.probability(1)[0, 0, 4] == pytest.approx(0.2, abs=0.02)
+
+
 def test_expected_dice_by_hand():
     # Label 1 is certain in two voxels and has chances of 0.8 and 0.4 in two more.
     base = np.array([[[1, 1, 0, 0, 0]]], np.uint16)
