@@ -3,7 +3,7 @@
 Neighbouring patches overlap almost wholly, so an eighth of them says nearly as much as all.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def steps_in(shape: Triple, offsets: Array) -> Steps:
 
 
 @step
-def place_of(shape: Triple, voxel: int) -> tuple[int, int, int]:
+def place_of(shape: Triple, voxel: int) -> tuple[Any, Any, Any]:
     row = np.uint64(voxel) // np.uint64(shape[2])
     plane = np.int64(row // np.uint64(shape[1]))
     return plane, np.int64(row) - plane * shape[1], voxel - np.int64(row) * shape[2]
