@@ -56,7 +56,7 @@ METHODS = [
         "optional",
         fit="atlasfuse.learn.auto.training:fit",
         bytes_per_voxel=120,
-        most_fixed_bytes=250e6,
+        most_fixed_bytes=320e6,
     ),
     Stage("mv", "majority voting", _VOTE, "none", fixed={"weighting": "equal"}),
     Stage("gwv", "globally weighted voting", _VOTE, "all", _GLOBAL, fixed={"weighting": "global"}),
