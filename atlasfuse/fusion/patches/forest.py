@@ -74,10 +74,11 @@ def random_forest(
         problem = Problem(examples, answers.astype(CODE), describe(-1, places), tried, LEAF if context else 1)
         seeds = random.integers(2**31, size=trees).tolist()
         batches = [seeds[start : start + _BATCH] for start in range(0, trees, _BATCH)]
-        grow, total = partial(class_fractions, problem, min(samples, answers.size)), np.float32(0)
+        grow = partial(class_fractions, problem, min(samples, answers.size))
+        total = np.zeros((classes.size, places.shape[1]), np.float32)
         for start in range(0, len(batches), over_trees.threads):  # so that few sums are held at once
-            total = sum(over_trees.map(grow, batches[start : start + over_trees.threads]), total)
-        total = total.T
+            for fractions in over_trees.map(grow, batches[start : start + over_trees.threads]):
+                total += fractions.T
         if context:
             total *= np.bincount(answers)[:, None] ** -BALANCE
         if context and not margin:  # as in voting, a voxel takes only a label that some atlas gives it
@@ -168,7 +169,7 @@ def _add_votes(
         other = images[atlas]
         for v in range(voxels.size):
             if votes[atlas, v] >= 0:
-                distance = 1
+                distance = np.int64(1)
                 for offset in offsets:
                     at = np.uint64(voxels[v] + offset)
                     distance += (np.int64(own[at]) - np.int64(other[at])) ** 2

@@ -90,7 +90,7 @@ def _try_thresholds(problem: Problem, feature: int, drawn: i32_1d, classes: int,
 
 
 @step
-def _partition(values: Array, threshold: float, members: i32_1d) -> int:
+def _partition(values: Array, threshold: np.float32, members: i32_1d) -> int:
     """Move those that are not above the threshold to the front, and count them."""
     count = 0
     for i in range(members.size):
