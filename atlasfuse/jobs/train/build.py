@@ -105,13 +105,13 @@ class Builder:
 
         trials: Sequence[Trial] = tried(draft)
         if fresh and draft.facts["network"]:
-            weights = learn_weights([trial.outcomes() for trial in trials], [*self.shop.structures])
+            weights = learn_weights([trial.outcomes for trial in trials], [*self.shop.structures])
             if not all(weights.values()):
                 trials = tried(draft := self._weighted(draft, weights))
         if fresh:
             draft, trials = quickest_route(self.shop, draft, trials)
-        self.samples += [Sample(trial.atlas, trial.result.segmentation, trial.dice) for trial in trials]
-        return draft, [trial.record(plain[trial.atlas]) for trial in trials]
+        self.samples += [Sample(trial.atlas, trial.segmentation, trial.dice) for trial in trials]
+        return draft, [trial.record(self.shop, plain[trial.atlas]) for trial in trials]
 
     def _doubts(self, template: Template, library: Library, known: Sequence[Atlas]) -> dict[str, str]:
         """Why an atlas's labels look wrong, by its key. The library clears a suspect by drawing alike."""
@@ -137,7 +137,7 @@ class Builder:
                     for v in wrong[:3]
                 )
                 self.samples.append(
-                    Sample(atlas, trial.result.segmentation, {v: trial.dice[v] for v in wrong}, True)
+                    Sample(atlas, trial.segmentation, {v: trial.dice[v] for v in wrong}, True)
                 )
         return {shop.keys[name]: reason for name, reason in doubts.items()}
 

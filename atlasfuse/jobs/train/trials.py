@@ -45,11 +45,13 @@ def held_out(shop: Workshop, candidates: Sequence[Atlas], count: int | None = No
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One atlas, labelled from those of other people."""
+    """One atlas, labelled from those of other people. It keeps none of the flow's large arrays."""
 
-    shop: Workshop
     atlas: Atlas
-    result: Result
+    segmentation: Segmentation
+    dice: Mapping[int, float]
+    outcomes: Sequence[Outcome]
+    network: Mapping[int, float]  # its Dice alone
 
     @classmethod
     def of(cls, shop: Workshop, atlas: Atlas, library: Library | None) -> Trial | None:
@@ -57,10 +59,40 @@ class Trial:
         job = Job(replace(shop.leaving_out(atlas), library=library), shop.workers, Alignment(shop.folder))
         try:
             with silence():
-                return cls(shop, atlas, run(job, Recipe(), force=True))
+                marks = _Marks(shop, atlas, run(job, Recipe(), force=True))
         except AtlasfuseError as error:
             log.warning("Atlas %s could not be labelled from the others: %s", atlas.name, error)
             return None
+        outcomes = marks.outcomes() if library else []
+        return cls(atlas, marks.result.segmentation, marks.dice, outcomes, marks.dice_of("network"))
+
+    def record(self, shop: Workshop, plain: Mapping[int, float]) -> dict[str, Any]:
+        """Each structure's outcome, its distances in mm, and the Dice of the network and of a plain set."""
+        outcomes = {each.label: each for each in self.outcomes}
+        measured = {
+            each.label: each.values for each in measure(self.segmentation, shop.segmentations[self.atlas])
+        }
+
+        def row(label: int) -> dict[str, Any]:
+            distances = {
+                name: measured[label][name] if label in self.dice else math.nan for name in _DISTANCES
+            }
+            return (
+                asdict(outcomes.get(label, Outcome(label, None)))
+                | {"network": self.network.get(label), "plain": plain.get(label)}
+                | {name: rounded(mm) if math.isfinite(mm) else None for name, mm in distances.items()}
+            )
+
+        return {"atlas": shop.keys[self.atlas.name], "structures": [*map(row, sorted({*outcomes, *plain}))]}
+
+
+@dataclass(frozen=True, eq=False)
+class _Marks:
+    """Compares a result with the atlas's own labels."""
+
+    shop: Workshop
+    atlas: Atlas
+    result: Result
 
     @property
     def truth(self) -> Segmentation:
@@ -117,23 +149,3 @@ class Trial:
             )
             for label in sorted({*self.dice, *alone})
         ]
-
-    def record(self, plain: Mapping[int, float]) -> dict[str, Any]:
-        """Each structure's outcome, its distances in mm, and the Dice of the network and of a plain set."""
-        outcomes, network = {each.label: each for each in self.outcomes()}, self.dice_of("network")
-        measured = {each.label: each.values for each in measure(self.result.segmentation, self.truth)}
-
-        def row(label: int) -> dict[str, Any]:
-            distances = {
-                name: measured[label][name] if label in self.dice else math.nan for name in _DISTANCES
-            }
-            return (
-                asdict(outcomes.get(label, Outcome(label, None)))
-                | {"network": network.get(label), "plain": plain.get(label)}
-                | {name: rounded(mm) if math.isfinite(mm) else None for name, mm in distances.items()}
-            )
-
-        return {
-            "atlas": self.shop.keys[self.atlas.name],
-            "structures": [*map(row, sorted({*outcomes, *plain}))],
-        }
