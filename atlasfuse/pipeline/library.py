@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,19 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.library import Library, Part
 from atlasfuse.core.naming import matching
-from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.volume import Array, Volume, union_box
 from atlasfuse.errors import log
 from atlasfuse.io.library_scans import open_grid
 from atlasfuse.learn.library.panel import Opinion, Panel, opinion_on
+from atlasfuse.learn.network import Model, Plan, Prior, predict
 from atlasfuse.pipeline.prepare import Prepared
 from atlasfuse.quality.calibration import Calibration
 from atlasfuse.register.channels import check_channel_order
-from atlasfuse.register.transform import Transform
+from atlasfuse.register.transform import Transform, start_of
 
 _OF_USUAL = 0.6  # of the usual agreement with the atlases, over all structures, for the network to count
+_INFORMED = 1.5  # times its weight, for a network whose opinion holds the atlases' already
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +35,18 @@ class Advice:
     case: Case
     model: Part | None  # what `auto` learnt
     learnt: Sequence[Mapping[str, float]]  # by code: the network's weight, and what is normal
-    opinions: Sequence[Opinion] = ()  # one for each of the network's groups
+    # Given the atlases' scores: the network's opinion on each of its groups.
+    network: Callable[[LabelScores], Sequence[Opinion]] = lambda _: ()
+    informed: bool = False  # does it take those scores into account?
 
     def column(self, name: str, missing: float = np.nan) -> Array:
         return np.array([own.get(name, missing) for own in self.learnt])
 
     def combined(self, scores: LabelScores) -> LabelScores:
         """The atlases' scores with the network's. Their agreement goes into the details."""
-        if not self.opinions:
+        if not (opinions := self.network(scores)):
             return scores
-        panel = Panel(self.case, scores, self.opinions)
+        panel = Panel(self.case, scores, opinions)
         agreement, usual, weights = panel.agreement(), self.column("agreement"), self.column("weight", 0)
         seen = np.isfinite(agreement + usual)
         if seen.any() and agreement[seen].mean() < _OF_USUAL * usual[seen].mean():
@@ -52,7 +57,7 @@ class Advice:
                 usual[seen].mean(),
             )
             return scores
-        decided, expected = panel.decided(weights)
+        decided, expected = panel.decided(weights * (_INFORMED if self.informed else 1))
         columns = (each.round(4).tolist() for each in (self.case.values, weights, agreement, expected))
         rows = [
             {"label": label, "weight": weight, "agreement": None if np.isnan(dice) else dice, "expected": own}
@@ -104,28 +109,48 @@ def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]
     if "prior" in library.parts and not prepared.placement:
         log.warning("The library's network is not used, for the target is unlike the library's template.")
         return advice
-    found = _network_opinions(library, labels, [source.read() for source in inputs.target], prepared)
-    return [replace(each, opinions=own) for each, own in zip(advice, found, strict=True)]
+    network = _Network(library, labels, [source.read() for source in inputs.target], prepared)
+    if "prior" in library.parts and len(advice) == len(network.values) == 1:
+        return [replace(advice[0], network=network.informed, informed=True)]
+    return [replace(each, network=partial(network.unaided, each.case)) for each in advice]
 
 
-def _network_opinions(
-    library: Library, labels: Mapping[int, int], channels: Sequence[Volume], prepared: Prepared
-) -> list[list[Opinion]]:
-    """For each case. `labels` takes the library's values to theirs."""
-    from atlasfuse.learn.network import Model, Plan, Prior, predict
+class _Network:
+    """A library's, on one target. `labels` takes the library's values to those of the cases."""
 
-    facts, whole, cases = library.facts["network"], channels[0].grid.canonical(), prepared.cases
-    box = union_box(case.grid.box_in(whole) for case in cases)
-    model = Model(Plan.from_json(facts["plan"]), library.parts["network"])
-    placement = prepared.placement if model.plan.guided else None
-    prior = Prior(library.parts["prior"], Transform(**placement)) if placement else None
-    groups = predict(model, channels, cases[0].workers, box, prior)
-    values = [[0, *(labels.get(label, 0) for label in group)] for group in facts["groups"]]
-    found = [
-        [opinion_on(case, scores, whole.crop(box), own) for scores, own in zip(groups, values, strict=True)]
-        for case in cases
-    ]
-    return [[each for each in own if each] for own in found]
+    def __init__(
+        self, library: Library, labels: Mapping[int, int], channels: Sequence[Volume], prepared: Prepared
+    ) -> None:
+        facts, whole = library.facts["network"], channels[0].grid.canonical()
+        self.channels, self.case = channels, prepared.cases[0]
+        self.box = union_box(case.grid.box_in(whole) for case in prepared.cases)
+        self.grid = whole.crop(self.box)
+        self.model = Model(Plan.from_json(facts["plan"]), library.parts["network"])
+        self.values = [[0, *(labels.get(label, 0) for label in group)] for group in facts["groups"]]
+        placement = prepared.placement if self.model.plan.guided else None
+        self.prior = Prior(library.parts["prior"], Transform(**placement)) if placement else None
+
+    def unaided(self, case: Case, _: LabelScores) -> list[Opinion]:
+        return self._opinions(case, self._alone)
+
+    def informed(self, scores: LabelScores) -> list[Opinion]:
+        """For the only case: atlases that were registered to the target know more than the template does."""
+        assert self.prior
+        case, values = self.case, self.values[0]
+        codes = np.array([values.index(v) if v in values else 0 for v in case.values.tolist()], CODE)
+        cell = np.rint(self.model.plan.cell(case.spacing)).astype(int)
+        return self._opinions(case, self._predict(self.prior.joined(scores, codes, start_of(self.box), cell)))
+
+    @cached_property
+    def _alone(self) -> list[LabelScores]:
+        return self._predict(self.prior)
+
+    def _predict(self, prior: Prior | None) -> list[LabelScores]:
+        return predict(self.model, self.channels, self.case.workers, self.box, prior)
+
+    def _opinions(self, case: Case, groups: Sequence[LabelScores]) -> list[Opinion]:
+        pairs = zip(groups, self.values, strict=True)
+        return [*filter(None, (opinion_on(case, scores, self.grid, values) for scores, values in pairs))]
 
 
 def _present_labels(library: Library, inputs: Inputs, prepared: Prepared) -> dict[int, int]:

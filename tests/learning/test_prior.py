@@ -7,7 +7,7 @@ import pytest
 from network_cases import organs, random_model, tiny_plan
 from scipy import ndimage, special
 
-from atlasfuse.core.scores import CODE
+from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.learn.network import Prior, can_train, predict
 from atlasfuse.learn.network.patches import Teacher
 from atlasfuse.learn.network.prior import MOST, odds, tallied
@@ -41,6 +41,22 @@ def test_shares_are_those_of_the_votes_seen_through_the_transform(classes):
     found = dense(Prior(tallied([ballots], to_cells), transform).at(POINTS[[1, 2, 0]], (1, 2, 0), 0), classes)
     np.testing.assert_allclose(found, expected * (found > 0), atol=1e-4)
     assert (expected * (found == 0) <= np.sort(expected, 0)[-min(MOST, classes)] + 1e-4).all()
+
+
+@pytest.mark.parametrize("codes", [[0, 1, 2], [0, 2]], ids=["all", "some"])
+def test_a_joined_prior_is_the_mean_of_the_two(codes):
+    random, box = np.random.default_rng(0), np.s_[2:8, 4:30, 6:20]
+    ballots = random.integers(3, size=(5, *SCAN.grid.shape))
+    theirs = np.moveaxis(random.dirichlet(np.ones(len(codes)), POINTS[0][box].shape), -1, 0)
+    numbers, voxels = np.nonzero(theirs.reshape(len(codes), -1))
+    scores = LabelScores.from_entries(np.zeros(theirs.shape[1:], CODE), voxels, numbers, theirs.ravel())
+    joined = prior_of(ballots).joined(scores, np.array(codes, CODE), np.array([2, 4, 6]), np.array([1, 1, 1]))
+    found = dense(joined.at(POINTS[:, *box], (0, 1, 2), 0), 3)
+    np.testing.assert_allclose(found[2], ((ballots == 2).mean(0)[box] + theirs[-1]) / 2, atol=1e-4)
+    if len(codes) == 2:  # what the scores call background may be the structure that they lack
+        both = (ballots != 2).any(0)[box]
+        shares = (ballots == 1).sum(0)[box][both] / (ballots != 2).sum(0)[box][both]
+        np.testing.assert_allclose(found[1][both], shares * (1 - found[2][both]), atol=1e-4)
 
 
 def test_patches_keep_the_prior_on_its_structures_and_sides():

@@ -50,9 +50,7 @@ class Poll:
 
     @cached_property
     def _cell(self) -> Array:
-        """The template's voxels in one of the network's second level."""
-        edges = np.multiply(self.plan.spacing, self.plan.levels[1].enter.stride)[np.argsort(self.plan.axes)]
-        return np.clip(edges / self.template.scan.spacing, 1, self.template.scan.grid.shape)
+        return np.minimum(self.plan.cell(self.template.scan.spacing.tolist()), self.template.scan.grid.shape)
 
     @cached_property
     def _shape(self) -> list[int]:

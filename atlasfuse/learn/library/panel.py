@@ -9,7 +9,6 @@ from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores, normalised
 from atlasfuse.core.volume import Array, Grid
 from atlasfuse.fusion.constraints import constrain
-from atlasfuse.learn.auto import follow_contours
 from atlasfuse.learn.auto.decision import favour_dice
 from atlasfuse.learn.auto.expectation import expected_overlap
 from atlasfuse.learn.library.ballot import Ballot, recoded
@@ -66,10 +65,12 @@ class Panel:
         return scores
 
     def decided(self, weights: Array) -> tuple[LabelScores, Array]:
-        """The mix, finished as `auto` finishes its own; and the Dice to expect if the mix is right."""
+        """The mix, decided for Dice; and the Dice to expect if the mix is right."""
         scores = mix = self.mixed(weights)
         if mix is not self.atlases and mix.voxels.size:
-            likely = mix.keeping(mix.scores > _HOPELESS)
-            scores = favour_dice(follow_contours(likely, self.case), self.case.values.size, self.case.workers)
+            # The atlases have judged whether each structure is there at all, which a network cannot.
+            there = np.bincount(self.atlases.code_map().ravel(), minlength=weights.size) > 0
+            likely = mix.keeping((mix.scores > _HOPELESS) & there[mix.codes])
+            scores = favour_dice(likely, self.case.values.size, self.case.workers)
             scores = constrain(self.ballots[0].supported(scores), self.case)
         return scores, expected_overlap(scores.code_map(), mix, self.case.values.size)[0]

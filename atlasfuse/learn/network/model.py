@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
@@ -67,6 +69,11 @@ class Plan:
         """The voxels in one of the lowest level. An input's sizes are multiples of these."""
         side = 2 ** (len(self.widths) - 1)
         return math.prod(self.strides), side, side
+
+    def cell(self, spacing: Sequence[float]) -> Array:
+        """A scan's voxels in one of the second level, along the canonical axes."""
+        edges = np.multiply(self.spacing, self.levels[1].enter.stride)[np.argsort(self.axes)]
+        return np.maximum(edges / spacing, 1)
 
     @property
     def levels(self) -> list[Level]:

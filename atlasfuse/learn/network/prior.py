@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.core.scores import CODE
+from atlasfuse.core.scores import CODE, LabelScores, merged, normalised
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.network.scans import neighbours
-from atlasfuse.register.transform import Transform
+from atlasfuse.register.transform import Transform, cells, mapped
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_4d, f64_2d, i32_1d, u16_1d, u16_2d
 
@@ -68,6 +68,40 @@ class Prior:
         _gather(self._way, starts, listed, held, flat, tally, seen, codes, shares)
         return Candidates(*(each.reshape(*points.shape[1:], MOST) for each in (codes, shares)))
 
+    def joined(self, scores: LabelScores, codes: Array, corner: Array, cell: Array) -> "Prior":
+        """Of one group: half this prior and half `scores`, averaged over cells of so many voxels.
+
+        The scores start at this `corner` of the scan, and `codes` takes theirs to ours. Their background
+        goes to whatever else this prior has there, for they may be of only some structures.
+        """
+        shape, to_scan = -(-np.array(scores.base.shape) // cell), cells(cell, corner)
+        own = self.at(mapped(to_scan, np.indices(shape, np.float32).reshape(3, -1)), (0, 1, 2), 0)
+        places = (
+            np.arange(size, dtype=np.int32) // n
+            for size, n in zip(scores.base.shape, cell.tolist(), strict=True)
+        )
+        owners = np.ravel_multi_index(np.ix_(*places), shape).astype(np.int32).ravel()
+        sure = scores.base.ravel().copy()
+        sure[scores.voxels] = 0
+        inside, listed = np.flatnonzero(sure), np.flatnonzero(scores.codes)
+        parts = [
+            (owners[inside], codes[sure[inside]], np.ones(inside.size, np.float32)),
+            (owners[scores.voxels[scores.rows[listed]]], codes[scores.codes[listed]], scores.scores[listed]),
+        ]
+        sizes, every = np.bincount(owners), np.arange(shape.prod(), dtype=np.int32)
+        rest = np.maximum(sizes - sum(np.bincount(rows, held, sizes.size) for rows, _, held in parts), 0)
+        rows, slots = np.nonzero(own.shares)
+        listed, shares = own.codes[rows, slots], own.shares[rows, slots]
+        others = shares * ((listed == 0) | ~np.isin(listed, codes))
+        room = np.bincount(rows, others, sizes.size)
+        weights = shares * sizes[rows] + others * (rest / np.maximum(room, 1e-30))[rows]
+        parts.append((every[rows], listed, weights.astype(np.float32)))
+        empty = every[(room == 0) & (rest > 0)]
+        parts.append((empty, np.zeros(empty.size, CODE), rest[empty].astype(np.float32)))
+        starts, listed, held = merged(every.size, parts)
+        table = {"starts0": starts.astype(np.int32), "codes0": listed, "shares0": normalised(starts, held)}
+        return Prior({"to_cells": np.linalg.inv(to_scan), "shape": shape, **table}, Transform(np.eye(4)))
+
 
 def odds(shares: Array) -> Array:
     """What the prior multiplies the network's odds of a candidate by."""
@@ -93,8 +127,8 @@ def _cell(way: _Way, z: float, y: float, x: float) -> tuple[float, float, float]
                 z += weight * shifts[0, plane, row, column]
                 y += weight * shifts[1, plane, row, column]
                 x += weight * shifts[2, plane, row, column]
-    cells = way.to_cells
-    return _mapped(cells, z, y, x, 0), _mapped(cells, z, y, x, 1), _mapped(cells, z, y, x, 2)
+    onward = way.to_cells
+    return _mapped(onward, z, y, x, 0), _mapped(onward, z, y, x, 1), _mapped(onward, z, y, x, 2)
 
 
 @kernel
