@@ -44,7 +44,7 @@ def trained(tmp_path_factory, request):
         patch.setattr(
             network,
             "plan",
-            lambda *given: replace(plan(*given), steps=150 - 100 * request.param, guided=request.param),
+            lambda *given: replace(plan(*given), steps=150, guided=request.param),
         )
         patch.setattr(network, "train", spied)
         patch.setattr(training, "CHECKPOINT_SECONDS", 0)
