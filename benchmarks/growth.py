@@ -11,8 +11,8 @@ from atlasfuse.catalog import Recipe
 
 WORK = OUT / "growth"
 RECIPES = "mv", "staple", "lwv", "lwsba", "lwv+full", "lwv+gp", "jlf", "auto"
-BASE = {"shape": (160, 176, 116), "atlases": 10, "structures": 5}
-FOURFOLD = {"voxels": {"shape": (254, 279, 184)}, "labels": {"structures": 20}, "atlases": {"atlases": 40}}
+BASE = {"shape": (136, 150, 98), "atlases": 10, "structures": 5}
+FOURFOLD = {"voxels": {"shape": (216, 238, 156)}, "labels": {"structures": 20}}
 
 
 def fuse(case, name, threads=1, repeats=1):
@@ -26,7 +26,7 @@ def fuse(case, name, threads=1, repeats=1):
 @functools.cache
 def start_up(name):
     """A run on next to nothing. The first also compiles."""
-    return fuse(phantom_case("tiny", (32, 36, 24), atlases=4, structures=2), name, repeats=3)
+    return fuse(phantom_case("tiny", (32, 36, 24), atlases=4, structures=2), name, repeats=2)
 
 
 def net(case, name):
@@ -50,13 +50,14 @@ def relisted(case, count):
 
 def phantoms():
     cases = [phantom_case(f"growth-{name}", **BASE | more) for name, more in {"base": {}, **FOURFOLD}.items()]
+    cases.append(relisted(cases[0], 4 * BASE["atlases"]))
     rows = []
     for name in RECIPES:
         (seconds, size), *larger = (net(case, name) for case in cases)
         growth = (f"{time / seconds:.1f}x, {memory / size:.1f}x" for time, memory in larger)
         rows.append([name, f"{seconds:.2f}, {size:.2f}", *growth])
     title = "CPU time and memory beyond start-up, with four times the input"
-    table(title, ["Method", "Base: seconds, GB", *FOURFOLD], rows)
+    table(title, ["Method", "Base: seconds, GB", *FOURFOLD, "atlases"], rows)
 
 
 def atlases():
