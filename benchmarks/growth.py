@@ -4,6 +4,7 @@ Parts: phantoms, atlases, fine.
 """
 
 import functools
+import os
 
 from harness import ATLASFUSE, OUT, THREADS, fresh, measure, phantom_case, registered_cases, run_parts, table
 
@@ -81,5 +82,6 @@ def fine():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the phantoms are made side by side already
     WORK.mkdir(parents=True, exist_ok=True)
     run_parts(phantoms, atlases, fine)
