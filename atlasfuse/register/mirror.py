@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from atlasfuse.core.layers import label_map, plan_disjoint, present_labels, relabel
+from atlasfuse.core.layers import label_map, label_sizes, plan_disjoint, present_labels, relabel
 from atlasfuse.core.naming import name_key
 from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
@@ -99,8 +99,7 @@ def likenesses(atlas: Atlas) -> dict[tuple[int, int], float]:
 
 
 def voxel_counts(segmentation: Segmentation) -> dict[int, int]:
-    counted = (np.unique(layer.array[layer.array != 0], return_counts=True) for layer in segmentation.layers)
-    return {int(label): int(count) for each in counted for label, count in zip(*each, strict=True)}
+    return {label: size for layer in segmentation.layers for label, size in label_sizes(layer.array).items()}
 
 
 def _compared(first: Array, second: Array, spacing: Array) -> dict[tuple[int, int], float]:

@@ -100,7 +100,7 @@ def test_smoothing_keeps_to_an_edge_and_drops_a_speck():
     base = np.zeros(bright.shape, np.uint16)
     scores = LabelScores.from_entries(base, voxels, codes, np.stack([1 - bright, bright], -1).ravel())
     case = Case(Grid(base.shape, np.eye(4)), np.arange(2), ("a",), base[None], target=target)
-    smoothed = auto.follow_contours(scores, case)
+    smoothed = auto.smoothing.among_neighbors(scores, case)
     assert np.array_equal(smoothed.code_map(), target[0] > 0)
     assert smoothed.probability(1)[0, 0, 4] == pytest.approx(0.2, abs=0.02)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from atlasfuse.catalog import REFINEMENTS, Recipe
 from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.learn.auto.scene import (
@@ -17,19 +18,33 @@ from atlasfuse.learn.auto.scene import (
     probes_for,
     scene_of,
 )
+from atlasfuse.refine.gp import gaussian_process
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import load, multiply_add, splat, total
 from atlasfuse.runtime.jit.types import f32_1d
 
 _STEPS = np.vstack([[0, 0, 0], AROUND, 2 * AROUND[np.abs(AROUND).sum(1) == 1]])
-_WIDTH, _SHARE = 1.2, 0.7  # of the window, in voxels; and of its mean in the result
+_FEW = 50_000  # disputed voxels
+_WIDTH, _SHARE = 1.2, 0.7  # of the window, in voxels; and of the smoothed scores in the result
 _NOISE = 0.003  # a squared difference in intensity that is no edge, however flat the window
 
 
 def follow_contours(scores: LabelScores, case: Case) -> LabelScores:
-    """Among the same candidates. A neighbour counts as 1 / (its squared difference + the usual one)^2."""
+    """Among the same candidates. The Gaussian process is best at it, but would double a brain's time."""
     if case.target is None or not scores.voxels.size:
         return scores
+    return (toward_posterior if scores.voxels.size <= _FEW else among_neighbors)(scores, case)
+
+
+def toward_posterior(scores: LabelScores, case: Case) -> LabelScores:
+    settings = Recipe(None, refine="gp", options={"balance": 0}).settings(REFINEMENTS["gp"])
+    posterior = gaussian_process(scores, case, **settings)
+    posterior = posterior.at(scores.base, scores.voxels, scores.starts, scores.codes)
+    return replace(scores, scores=(1 - _SHARE) * scores.scores + _SHARE * posterior.scores)
+
+
+def among_neighbors(scores: LabelScores, case: Case) -> LabelScores:
+    """A neighbour counts as 1 / (its squared difference + the usual one)^2."""
     scene, smoothed = scene_of(scores, case, _STEPS, (_WIDTH,)), scores.scores.copy()
 
     def smooth(first: int, stop: int) -> None:
