@@ -28,20 +28,22 @@ peers: .peers/bin/antsJointFusion
 .peers/bin/antsJointFusion:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.peers --channel conda-forge ants
 
-# Run nothing beside these. PARTS chooses among the parts of benchmarks/speed.py.
+# Run nothing beside these. REUSE=1 keeps the libraries, and ANTs' times, of the last run.
 bench: $(READY) peers
-	$(BIN)/python benchmarks/speed.py $(PARTS)
-ifndef PARTS
-	$(BIN)/python benchmarks/refinement.py
-	$(BIN)/python benchmarks/registration.py
-endif
+	$(BIN)/pip install --quiet --editable ".[train]" rt-utils dcm2niix dcmqi
+	$(BIN)/python -m compileall -q atlasfuse
+	set -e; for name in whole_job speed kernel growth units dicom refinement registration cohort; do \
+	  $(BIN)/python benchmarks/$$name.py; done
 
 bench-papers: $(READY)
 	$(BIN)/python benchmarks/papers.py
 
 bench-accuracy: $(READY)
+	$(BIN)/pip install --quiet --editable ".[train]"
+	$(BIN)/python benchmarks/library.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/trust.py --method jlf --cases 4
+	$(BIN)/python benchmarks/rescans.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

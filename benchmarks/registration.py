@@ -1,17 +1,10 @@
-"""`register` and `batch`: python registration.py [large] [libraries] [scaling] [left_out]"""
+"""`register` on a large scan, and beside SimpleITK's methods: python registration.py [large] [libraries]"""
 
 import itertools
 import os
 from statistics import mean
 
-from harness import ATLASFUSE, DATA, THREADS, fresh, mean_dice, measure, phantom_case, run_parts, table
-
-COHORTS = ("heart", "abdomen", "headneck", "hippocampus")
-JLF = ("--method", "jlf", "--threads", THREADS)
-
-
-def inputs(target, pairs):
-    return ["--target", target, *(word for pair in pairs for word in ("--atlas", *pair))]
+from harness import ATLASFUSE, DATA, fresh, mean_dice, measure, phantom_case, run_parts, table
 
 
 def large(atlases=3):
@@ -25,59 +18,6 @@ def large(atlases=3):
         ["CPU seconds an atlas", "GB", "Dice of one atlas"],
         [row],
     )
-
-
-def left_out():
-    """Each of a cohort's scans in turn, from all the others."""
-    rows = []
-    for cohort in COHORTS:
-        pairs = [
-            (image, image.parents[1] / "labels" / image.name)
-            for image in sorted((DATA / cohort).glob("*/images/*"))
-        ]
-        out, dice = fresh(f"left-out-{cohort}"), []
-        for image, truth in pairs:
-            others = [pair for pair in pairs if pair[0] != image]
-            measure([*ATLASFUSE, "segment", *inputs(image, others), "-o", out / image.name, *JLF])
-            dice.append(mean_dice(out / image.name, truth))
-        rows.append([cohort, len(dice), f"{mean(dice):.4f}", f"{min(dice):.3f}"])
-    table("`segment --method jlf`, leaving out each scan", ["Cohort", "Scans", "Dice", "Worst"], rows)
-
-
-def scaling():
-    """Distinct small targets, so that none finds another's registrations in the work folder."""
-    from atlasfuse.io.volumes import write_volume
-    from atlasfuse.jobs.phantom import phantom, phantom_grid
-
-    shape, rows = (24, 24, 20), []
-    atlases = phantom_case("batch", shape, atlases=3)
-    for count in (20, 200):
-        out = fresh(f"scaling-{count}")
-        for seed in range(count):
-            write_volume(out / "scans" / f"{seed}.nii.gz", phantom(phantom_grid(shape), 1000 + seed)[0])
-        command = [
-            *ATLASFUSE,
-            "batch",
-            "--targets",
-            out / "scans",
-            "--atlases",
-            atlases,
-            "-o",
-            out / "labels",
-            *JLF,
-        ]
-        first, again = measure(command), measure(command)
-        rows.append(
-            [
-                count,
-                f"{first.seconds:.1f}",
-                f"{first.cpu_seconds:.1f}",
-                f"{first.gigabytes:.2f}",
-                f"{again.seconds:.2f}",
-            ]
-        )
-    header = ["Targets", "Seconds", "CPU seconds", "GB, largest process", "Seconds for an idle rerun"]
-    table("`batch` on phantoms of 24 x 24 x 20 voxels, registering 3 atlases to each", header, rows)
 
 
 def libraries():
@@ -118,4 +58,4 @@ def libraries():
 
 
 if __name__ == "__main__":
-    run_parts(large, libraries, scaling, left_out)
+    run_parts(large, libraries)
