@@ -114,7 +114,7 @@ def benchmark(cohort, options):
         "--atlases",
         library,
         "-o",
-        fresh("first") / "labels.nii.gz",
+        fresh(f"first/{cohort}") / "labels.nii.gz",
     ]
     first = measure([*PROGRAM, "segment", *words, "--threads", 1], threads=1)
     rows = [

@@ -98,8 +98,7 @@ def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]
     labels = _present_labels(library, inputs, prepared)
     learnt = {labels[own["label"]]: own for own in library.facts["structures"] if own["label"] in labels}
     advice = [
-        Advice(case, _auto_model(library, labels, case), [learnt.get(v, {}) for v in case.values.tolist()])
-        for case in prepared.cases
+        Advice(case, None, [learnt.get(v, {}) for v in case.values.tolist()]) for case in prepared.cases
     ]
     if prepared.cases[0].hounsfield != library.facts["hounsfield"] or _other_contrast(prepared):
         log.warning("The target has another contrast than the library, so only its atlases are used.")
@@ -109,6 +108,8 @@ def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]
     if "prior" in library.parts and not prepared.placement:
         log.warning("The library's network is not used, for the target is unlike the library's template.")
         return advice
+    # `auto` does better when it learns on the target itself. That is worth its time only without a network.
+    advice = [replace(each, model=_auto_model(library, labels, each.case)) for each in advice]
     network = _Network(library, labels, [source.read() for source in inputs.target], prepared)
     if "prior" in library.parts and len(advice) == len(network.values) == 1:
         return [replace(advice[0], network=network.informed, informed=True)]

@@ -63,9 +63,8 @@ class Builder:
         records = [*(kept.facts["trials"] if kept else ()), *records]
         normal = learn_normal([*map(_outcomes, records)], [*shop.structures])
         structures = [own | dict(normal[own["label"]]) for own in draft.facts["structures"]]
-        library = _with(
-            draft, template.parts | template.auto_models(shop.atlases), structures=structures, trials=records
-        )
+        models = template.auto_models(shop.atlases) if draft.facts["network"] else {}
+        library = _with(draft, template.parts | models, structures=structures, trials=records)
         # A network without weight would gain none by training on, for nothing would be left to try it on.
         if course and len(known) < len(shop.atlases) and any(own["weight"] for own in structures):
             log.info("Training the network on all atlases.")
@@ -78,8 +77,8 @@ class Builder:
         self, template: Template, spared: Sequence[Atlas], kept: Library | None, facts: Mapping[str, Any]
     ) -> Library:
         """A library that has not learnt from the spared scans, and whose estimates have no offset."""
-        shop = self.shop
-        models = template.auto_models(shop.without(spared)) if spared else {}
+        shop, networked = self.shop, self.training.network or (kept and kept.facts["network"])
+        models = template.auto_models(shop.without(spared)) if spared and networked else {}
         draft = _with(template.library, models, **facts, hounsfield=template.prepared.cases[0].hounsfield)
         if kept:
             parts = {name: kept.parts[name] for name in ("network", "prior") if name in kept.parts}

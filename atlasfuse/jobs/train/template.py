@@ -41,13 +41,17 @@ class Template:
     shop: Workshop
     frame: Atlas  # on whose grid it lies
     parts: dict[str, Part]  # its image, and its transform to each atlas that could be registered
+    # The transforms to the atlases from the frame's own scan. Through these they lie as they would on a
+    # target, and `auto` learns better from them than from how they lie on a blurred mean.
+    from_frame: dict[str, Part]
 
     @classmethod
     def build(cls, shop: Workshop) -> Template:
         """The mean of the atlases, registered to the most typical of them and then to their first mean."""
         tried = []
         for frame in _typical_first(shop)[:_CANDIDATES]:
-            tried.append(cls(shop, frame, _transforms(shop, frame, shop.atlases)))
+            transforms = _transforms(shop, frame, shop.atlases)
+            tried.append(cls(shop, frame, transforms, transforms))
             if len(tried[-1].parts) >= _FITTING * len(set(shop.keys.values())):
                 break
         best = max(tried, key=lambda each: len(each.parts))
@@ -55,16 +59,14 @@ class Template:
 
     @classmethod
     def extend(cls, shop: Workshop, earlier: Library) -> Template:
-        """Only the atlases that were added are registered."""
+        """The mean is kept, and only the atlases that were added are registered to it."""
         frame = next(a for a in shop.atlases if shop.keys[a.name] == earlier.facts["template"]["atlas"])
         added = [atlas for atlas in shop.atlases if shop.keys[atlas.name] not in earlier.keys.values()]
         kept = {
             name: part for name, part in earlier.parts.items() if name.startswith(("template", "transform"))
         }
-        # With the frame among them, one atlas always fits, and sets the standard for the others.
-        return cls(
-            shop, frame, (_transforms(shop, frame, [frame, *added]) if added else {}) | kept
-        )._polished(added)
+        transforms = _transforms(shop, frame, shop.atlases)
+        return cls(shop, frame, transforms | kept, transforms)._polished(added)
 
     def _averaged(self) -> Template:
         return replace(self, parts={**self.parts, "template": self.mean(self.shop.atlases)})
@@ -98,9 +100,9 @@ class Template:
 
     @cached_property
     def prepared(self) -> Prepared:
-        """All atlases on the template."""
-        grid = self.frame.images[0].grid
-        transforms = {atlas: stored_transform(self.library, atlas) for atlas in self.shop.atlases}
+        """All atlases on the frame."""
+        grid, library = self.frame.images[0].grid, replace(self.library, parts=self.from_frame)
+        transforms = {atlas: stored_transform(library, atlas) for atlas in self.shop.atlases}
         warped = [warped_atlas(atlas, own, grid) for atlas, own in transforms.items() if own]
         return prepare(Inputs(self.frame.images, warped, selection=EVERYTHING), Recipe(), self.shop.workers)
 
