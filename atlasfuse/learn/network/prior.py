@@ -99,7 +99,11 @@ class Prior:
         empty = every[(room == 0) & (rest > 0)]
         parts.append((empty, np.zeros(empty.size, CODE), rest[empty].astype(np.float32)))
         starts, listed, held = merged(every.size, parts)
-        table = {"starts0": starts.astype(np.int32), "codes0": listed, "shares0": normalised(starts, held)}
+        table: dict[str, Array] = {
+            "starts0": starts.astype(np.int32),
+            "codes0": listed,
+            "shares0": normalised(starts, held),
+        }
         return Prior({"to_cells": np.linalg.inv(to_scan), "shape": shape, **table}, Transform(np.eye(4)))
 
 
