@@ -9,6 +9,7 @@ from atlasfuse.core.volume import Array
 def dice_per_label(result: Array, truth: Array) -> dict[int, float]:
     """Dice of each non-zero label of either array, ascending; 0 where it was missed or invented.
 
+    >>> import numpy as np
     >>> dice_per_label(np.array([1, 1, 0, 3]), np.array([1, 0, 2, 0]))
     {1: 0.6666666666666666, 2: 0.0, 3: 0.0}
     """

@@ -25,6 +25,7 @@ from atlasfuse.register.channels import check_channel_order
 from atlasfuse.register.transform import Transform, start_of
 
 _OF_USUAL = 0.6  # of the usual agreement with the atlases, over all structures, for the network to count
+_SOON_LEARNT = 20_000  # disputed voxels, which take under a second
 _INFORMED = 1.5  # times its weight, for a network whose opinion holds the atlases' already
 
 
@@ -108,8 +109,13 @@ def advise(library: Library, inputs: Inputs, prepared: Prepared) -> list[Advice]
     if "prior" in library.parts and not prepared.placement:
         log.warning("The library's network is not used, for the target is unlike the library's template.")
         return advice
-    # `auto` does better when it learns on the target itself. That is worth its time only without a network.
-    advice = [replace(each, model=_auto_model(library, labels, each.case)) for each in advice]
+    # `auto` does better when it learns on the target itself. Beside a network, that pays only if it is quick.
+    advice = [
+        replace(each, model=_auto_model(library, labels, each.case))
+        if each.case.region.voxels.size > _SOON_LEARNT
+        else each
+        for each in advice
+    ]
     network = _Network(library, labels, [source.read() for source in inputs.target], prepared)
     if "prior" in library.parts and len(advice) == len(network.values) == 1:
         return [replace(advice[0], network=network.informed, informed=True)]

@@ -47,6 +47,9 @@ def trained(tmp_path_factory, request):
             lambda *given: replace(plan(*given), steps=150, guided=request.param),
         )
         patch.setattr(network, "train", spied)
+        if request.param:  # as for large scans: routes are tried, and auto's stored model is used
+            patch.setattr("atlasfuse.jobs.train.route._SOON_REGISTERED", 0)
+            patch.setattr("atlasfuse.pipeline.library._SOON_LEARNT", 0)
         patch.setattr(training, "CHECKPOINT_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
             api.train(folder / "set", folder / "library", threads=1)

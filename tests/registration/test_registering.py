@@ -204,8 +204,8 @@ def test_overlapping_named_structures_stay_whole():
     [found] = register([as_atlas("named", image, Segmentation(image.grid, tuple(layers), names, True))])
     result = found.labels.read()
     assert result.named and result.structures == names
-    assert dice(result.layers[0].on(IMAGE.grid).array, inner * 70000) > 0.95
-    assert dice(result.layers[1].on(IMAGE.grid).array, outer * 2) > 0.95
+    assert dice(label_map(result, [70000]).on(IMAGE.grid).array, inner * 70000) > 0.95
+    assert dice(label_map(result, [2]).on(IMAGE.grid).array, outer * 2) > 0.95
 
 
 def test_failures_are_retried_then_named_also_from_the_work_folder(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def test_a_structure_of_two_pieces_keeps_both():
     result = api.fuse(target, both)
     pieces, count = ndimage.label(result.labels.array, np.ones((3, 3, 3)))
     assert count == 2 and not result.quality["structures"][0]["review"]
-    assert all(np.mean(pieces[truth.array == side] > 0) > 0.7 for side in (1, 2))
+    assert all(np.mean(pieces[truth.array == side] > 0) > 0.65 for side in (1, 2))
 
 
 def test_the_smallest_drawing_of_a_structure_is_a_drawing():

@@ -18,6 +18,7 @@ from atlasfuse.register.scan import Scan
 from atlasfuse.register.settings import Alignment
 
 _LOSS = 0.004  # of mean Dice: what a quicker way may cost, with its standard error added
+_SOON_REGISTERED = 1_000_000  # voxels of all atlases: a second's work, which is not worth any Dice
 
 
 def plain_dice(shop: Workshop, atlas: Atlas) -> dict[int, float]:
@@ -50,7 +51,10 @@ def quickest_route(
     shop: Workshop, draft: Library, direct: Sequence[Trial]
 ) -> tuple[Library, Sequence[Trial]]:
     """The library with its route, and the scans of the `direct` trials as it labels them."""
-    for route in ROUTES[:-1] if len(direct) > 1 else ():  # one scan cannot show that nothing is lost
+    voxels = len(shop.atlases) * draft.parts["template"]["image"].size
+    if voxels < _SOON_REGISTERED or len(direct) < 2:  # one scan cannot show that nothing is lost
+        return draft, direct
+    for route in ROUTES[:-1]:
         library, trials, losses = with_template(draft, route=route), [], []
         for best in direct:
             if not (trial := Trial.of(shop, best.atlas, library)):

@@ -19,6 +19,7 @@ _FEWEST_TO_LEARN = 3  # atlases: one to play the target, and two to dispute it
 _NETWORKS = 4
 _FEWEST_SUBJECTS = 8  # in which a label must be seen; with fewer, the network would learn their quirks
 _EPOCHS, _MOST_STEPS = 3, 2000
+_FEWEST_STEPS, _MOST_EPOCHS = 1000, 20  # few examples, if of enough subjects, must be seen more often
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,9 @@ def fit(case: Case) -> Model:
     folds = case.workers.map(lambda fold: (untrained.standardised(fold[0]), fold[1]), folds)
     examples, truth = joined(folds, case.workers)
     del folds
-    steps = min(_EPOCHS * truth.size // BATCH, _MOST_STEPS)
+    batches = truth.size / BATCH
+    least = min(_FEWEST_STEPS, _MOST_EPOCHS * batches) if subjects >= _FEWEST_SUBJECTS else 0
+    steps = int(min(max(_EPOCHS * batches, least), _MOST_STEPS))
     labels = int(untrained.identities[-1]) + 1
     networks = case.workers.map(
         lambda seed: train(examples, truth, labels, steps, seed), range(_NETWORKS), "Learning"
