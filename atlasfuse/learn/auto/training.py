@@ -18,8 +18,7 @@ Model = Mapping[str, Array]  # named arrays, so that it can be stored as it is
 _FEWEST_TO_LEARN = 3  # atlases: one to play the target, and two to dispute it
 _NETWORKS = 4
 _FEWEST_SUBJECTS = 8  # in which a label must be seen; with fewer, the network would learn their quirks
-_EPOCHS, _MOST_STEPS = 3, 2000
-_FEWEST_STEPS, _MOST_EPOCHS = 1000, 20  # few examples, if of enough subjects, must be seen more often
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 3, 1000, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +67,9 @@ def fit(case: Case) -> Model:
     folds = case.workers.map(lambda fold: (untrained.standardised(fold[0]), fold[1]), folds)
     examples, truth = joined(folds, case.workers)
     del folds
-    batches = truth.size / BATCH
-    least = min(_FEWEST_STEPS, _MOST_EPOCHS * batches) if subjects >= _FEWEST_SUBJECTS else 0
-    steps = int(min(max(_EPOCHS * batches, least), _MOST_STEPS))
+    # Few examples must be seen more often, but the quirks of few subjects must not be learnt.
+    usual = _EPOCHS * truth.size // BATCH
+    steps = min(max(usual, min(usual * (subjects - 2), _FEWEST_STEPS)), _MOST_STEPS)
     labels = int(untrained.identities[-1]) + 1
     networks = case.workers.map(
         lambda seed: train(examples, truth, labels, steps, seed), range(_NETWORKS), "Learning"
