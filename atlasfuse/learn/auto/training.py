@@ -69,7 +69,7 @@ def fit(case: Case) -> Model:
     del folds
     # Few examples must be seen more often, but the quirks of few subjects must not be learnt.
     usual = _EPOCHS * truth.size // BATCH
-    steps = min(max(usual, min(usual * (subjects - 2), _FEWEST_STEPS)), _MOST_STEPS)
+    steps = min(max(usual, min(int(usual * (subjects - 2)), _FEWEST_STEPS)), _MOST_STEPS)
     labels = int(untrained.identities[-1]) + 1
     networks = case.workers.map(
         lambda seed: train(examples, truth, labels, steps, seed), range(_NETWORKS), "Learning"
