@@ -229,3 +229,16 @@ def test_a_job_run_as_python_gives_the_compiled_labels(atlasfuse, tmp_path, opti
     atlasfuse(*job, "-o", tmp_path / "b.nii", env=as_python)
     assert (tmp_path / "a.nii").read_bytes() == (tmp_path / "b.nii").read_bytes()
     assert not (tmp_path / "unused").exists()
+
+
+def test_a_processor_that_llvm_does_not_know_keeps_its_features(monkeypatch):
+    import llvmlite.binding as llvm
+
+    from atlasfuse.runtime.jit.cache import _name_and_features
+
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "generic")
+    for name in "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES":
+        monkeypatch.delenv(name, raising=False)
+    assert _name_and_features() == ("generic", llvm.get_host_cpu_features().flatten())
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    assert _name_and_features() == ("generic", "")

@@ -154,10 +154,11 @@ def _name_and_features() -> tuple[str, str]:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # numba's settings for another processor hold here too.
-    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-    features = "" if name.lower() == "generic" else llvm.get_host_cpu_features().flatten()
-    return name, os.environ.get("NUMBA_CPU_FEATURES", features)
+    # numba's settings for another processor hold here too. LLVM also calls a processor that is newer than
+    # itself generic, and that one keeps its features, for numba's code relies on them.
+    chosen = os.environ.get("NUMBA_CPU_NAME")
+    features = "" if (chosen or "").lower() == "generic" else llvm.get_host_cpu_features().flatten()
+    return chosen or llvm.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features)
 
 
 def _target_machine() -> Any:
