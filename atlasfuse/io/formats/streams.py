@@ -91,7 +91,7 @@ class Stream:
         with self.payload.path.open("rb", buffering=0) as file:
             file.seek(self._offset)
             data = file.read(size)
-        if not data:
+        if not data and self._decoder is None:
             raise damaged(self.payload.path, "it ends early")
         self._offset += len(data)
         return data
@@ -102,11 +102,15 @@ class Stream:
             self._offset -= len(self._decoder.unused_data)
             self._decoder = _DECOMPRESSORS[self.payload.encoding]()
         # The decoder works ahead on whatever it is given, and a header needs little.
-        data = self._stored(min(CHUNK, size + _HEADER_BYTES)) if self._decoder.needs_input else b""
+        hungry = self._decoder.needs_input  # it may still hold decoded bytes
+        data = self._stored(min(CHUNK, size + _HEADER_BYTES)) if hungry else b""
         try:
-            return self._decoder.decompress(data, size)
+            decoded: bytes = self._decoder.decompress(data, size)
         except _CORRUPT:
             raise damaged(self.payload.path, "its compressed data is corrupt") from None
+        if hungry and not (data or decoded or self._decoder.eof):
+            raise damaged(self.payload.path, "it ends early")
+        return decoded
 
 
 def compressed(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
