@@ -17,7 +17,7 @@ from cases import blobs, save
 
 from atlasfuse.errors import AtlasfuseError, collected_warnings
 from atlasfuse.runtime import limits
-from atlasfuse.runtime.jit import cache, compiler, elf, kernel, key, simd, step
+from atlasfuse.runtime.jit import cache, compiler, elf, entry, kernel, key, simd, step
 from atlasfuse.runtime.jit.types import Triple, f32_1d, f64_1d, i16_1d, u8_1d
 
 SOURCE = """
@@ -129,6 +129,49 @@ def check_mixed():
         run(Parts(values[::2], (1, 2, 3)), 2, wrapped, out)
 
 
+@kernel
+def _scaled_sum(values: i16_1d, scale: float, place: Triple, negated: bool) -> float:
+    return (_squares(values) * scale + place[1]) * (-1 if negated else 1)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.frombuffer(b"\0" + np.array([3, 4], np.int16).tobytes(), np.int16, offset=1),
+        np.array([3, 4], np.dtype(np.int16).newbyteorder("=")),
+        np.array([[5, 6], [3, 4]], np.int16)[1],
+        np.array([5, 9], np.int16)[::2],
+    ],
+)
+def test_a_kernel_takes_any_array_of_its_type_and_keeps_no_reference(values):
+    before = sys.getrefcount(values)
+    assert _scaled_sum(values, np.float32(2), (0, np.int8(7), 0), np.True_) == -57
+    assert _scaled_sum(values, 2, np.arange(3), 0) == 51
+    assert sys.getrefcount(values) == before
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.ones(4, np.uint16),
+        np.ones(4, np.dtype(np.int16).newbyteorder()),
+        np.ones(4, np.float16),
+        np.ones((2, 2), np.int16),
+        np.ones((), np.int16),
+        np.ones(4, np.int16)[::-1],
+    ],
+)
+def test_a_kernel_refuses_any_other(values):
+    with pytest.raises(TypeError, match="C-ordered 1D int16"):
+        _scaled_sum(values, 1.0, (0, 0, 0), False)
+
+
+def test_a_kernel_refuses_too_few_arguments_or_members():
+    for rest in (1.0, (0, 0, 0)), (1.0, (0, 0), False), (None, (0, 0, 0), False):
+        with pytest.raises((TypeError, ValueError)):
+            _scaled_sum(np.ones(2, np.int16), *rest)
+
+
 def stored(folder):
     return [file for file in folder.glob("*") if file.suffix != ".lock"]
 
@@ -162,12 +205,12 @@ def test_a_warm_run_loads_no_compiler():
 def test_a_numba_that_fails_the_check_runs_the_kernels_itself(cold, monkeypatch, change):
     cache._loader_holds.cache_clear()
     if change == "layout":
-        flattener = cache.flattener
+        array = entry._Entry.array
 
-        def swapped(parameter):
-            return lambda values: (lambda w: [*w[:2], w[3], w[2], *w[4:]])(flattener(parameter)(values))
+        def swapped(*arguments):
+            return (lambda w: [*w[:2], w[3], w[2], *w[4:]])(array(*arguments))
 
-        monkeypatch.setattr(cache, "flattener", swapped)
+        monkeypatch.setattr(entry._Entry, "array", swapped)
     else:
         monkeypatch.setitem(compiler._BARE, "no_longer_known", True)
     check_mixed()

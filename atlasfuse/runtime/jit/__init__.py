@@ -51,11 +51,14 @@ def kernel(function: F, *, reassociate: bool = False) -> F:
             return converting(np.errstate(all="ignore")(function), declared, Widening)
         return cache.load(declared)
 
+    ready: list[Callable[..., Any]] = []
+
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        with _lock:
-            run = prepare()
-        return run(*arguments)
+        if not ready:
+            with _lock:
+                ready.append(prepare())
+        return ready[0](*arguments)
 
     return cast(F, call)
 

@@ -12,7 +12,6 @@ import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import GenericAlias
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from atlasfuse import __version__
 from atlasfuse.errors import log
 from atlasfuse.runtime.jit import elf
 from atlasfuse.runtime.jit.key import fingerprint
-from atlasfuse.runtime.jit.types import SCALARS, Kernel, Triple, flattener, i16_2d
+from atlasfuse.runtime.jit.types import SCALARS, Kernel, Triple, converting, i16_2d
 
 _engines: list[Any] = []  # machine code lives as long as its engine
 _CHECKSUM_BYTES = 32
@@ -34,13 +33,13 @@ def load(kernel: Kernel) -> Callable[..., Any]:
     name = f"{kernel.function.__name__}-{fingerprint(*kernel, _processor())}"
     file = cache_folder() / name
     if (content := _read(file)) is None:
-        from atlasfuse.runtime.jit import compiler
+        from atlasfuse.runtime.jit import compiler, entry
 
         _announce()
         try:
             with _locked(file):
                 content = _read(file) or (_store(file, _compile(kernel)) if _loader_holds() else None)
-        except compiler.NeedsNumba as error:
+        except entry.NeedsNumba as error:
             log.warning("The kernel %s needs numba for %s, so it is slower to start.", name, error)
         if content is None:
             return compiler.dispatched(kernel, name)
@@ -66,19 +65,20 @@ def _address_from_llvm(symbol: bytes, code: bytes) -> int:
 
 def _link(kernel: Kernel, content: bytes) -> Callable[..., Any]:
     symbol, code = content.split(b"\n", 1)
-    native = ctypes.CFUNCTYPE(ctypes.c_int32)(
-        elf.address_of(symbol, code) or _address_from_llvm(symbol, code)
-    )
-    flatten = flattener(GenericAlias(tuple, tuple(kernel.parameters)))
+    address = elf.address_of(symbol, code) or _address_from_llvm(symbol, code)
+    native = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)(address)
+    returns = SCALARS.get(kernel.returns)
 
-    def call(*arguments: Any) -> Any:
-        # numba's calling convention: a status comes back, and the result and any exception go to pointers.
-        result = SCALARS.get(kernel.returns, ctypes.c_void_p)()
-        if native(ctypes.byref(result), ctypes.byref(ctypes.c_void_p()), *flatten(arguments)) > 0:
-            raise RuntimeError(f"the kernel {kernel.function.__name__} raised an exception")
-        return result.value if kernel.returns in SCALARS else None
+    def enter(*arguments: Any, otherwise: Callable[..., Any] | None = None) -> Any:
+        result = (returns or ctypes.c_void_p)()
+        status = native(ctypes.addressof(result), arguments)
+        if status < 0 and otherwise:
+            return otherwise(*arguments)
+        if status:
+            raise RuntimeError(f"the kernel {kernel.function.__name__} failed")
+        return result.value if returns else None
 
-    return call
+    return functools.partial(enter, otherwise=converting(enter, kernel))
 
 
 def _probe(array: Any, scale: float, place: Any, flag: bool) -> float:

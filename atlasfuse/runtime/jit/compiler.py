@@ -10,6 +10,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 import atlasfuse.runtime.jit.vectors  # noqa: F401
+from atlasfuse.runtime.jit.entry import SYMBOL, NeedsNumba, with_entry
 from atlasfuse.runtime.jit.key import STEPS
 from atlasfuse.runtime.jit.types import Kernel, converting, members
 
@@ -20,10 +21,6 @@ _registered: set[Callable[..., Any]] = set()
 
 # Our loops over a patch's side are a few turns long. Unrolled for long ones, they run and compile slower.
 llvm.set_option("", "-unroll-runtime=false")
-
-
-class NeedsNumba(Exception):
-    """The code cannot run in a process that has not loaded numba, or be called as the loader calls it."""
 
 
 def dispatched(kernel: Kernel, cache_name: str | None = None) -> Callable[..., Any]:
@@ -39,7 +36,7 @@ def dispatched(kernel: Kernel, cache_name: str | None = None) -> Callable[..., A
 
 
 def standalone(kernel: Kernel) -> tuple[str, llvm.ModuleRef]:
-    """The kernel's symbol, and optimised LLVM code that defines it."""
+    """The symbol to call, and optimised LLVM code that defines it."""
     compiled, signature = _jitted(kernel, **_BARE)
     compiled.compile(signature)
     module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
@@ -47,9 +44,7 @@ def standalone(kernel: Kernel) -> tuple[str, llvm.ModuleRef]:
         if callee.is_declaration and callee.name.startswith(("numba", "NRT", "Py", "_Py", "__svml")):
             raise NeedsNumba(callee.name)
     symbol = compiled.overloads[signature.args].fndesc.llvm_func_name
-    if len(list(module.get_function(symbol).arguments)) != 2 + sum(map(_words, kernel.parameters)):
-        raise NeedsNumba("its arguments")
-    return symbol, module
+    return SYMBOL, with_entry(kernel, symbol, module)
 
 
 def _jitted(kernel: Kernel, **options: Any) -> tuple[Any, Any]:
@@ -60,12 +55,6 @@ def _jitted(kernel: Kernel, **options: Any) -> tuple[Any, Any]:
     fastmath = {"reassoc", "nsz", "contract"} if kernel.reassociate else False
     signature = _numba_type(kernel.returns)(*map(_numba_type, kernel.parameters))
     return numba.njit(fastmath=fastmath, error_model="numpy", **options)(kernel.function), signature
-
-
-def _words(parameter: Any) -> int:
-    if get_origin(parameter) is Annotated:
-        return 5 + 2 * parameter.__metadata__[1]
-    return 1 if parameter in _SCALARS else sum(map(_words, members(parameter)))
 
 
 def _numba_type(parameter: Any) -> Any:

@@ -6,6 +6,7 @@ The bodies here say what each operation means; in a kernel, the instructions in 
 them. Nothing checks bounds.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ Index = tuple[Any, ...]
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     """Zeros that start on a cache line, so that loading a vector touches as few lines as it can."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 128, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)

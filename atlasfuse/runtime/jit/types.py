@@ -1,8 +1,6 @@
 """The types of kernels' parameters, and how their values reach machine code. Arrays are in C order."""
 
 import ctypes
-import functools
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -55,30 +53,6 @@ def members(parameter: Any) -> list[Any]:
     if parameter == Triple:
         return [int] * 3
     return list(get_args(parameter) or get_type_hints(parameter, include_extras=True).values())
-
-
-@functools.cache
-def flattener(parameter: Any) -> Callable[[Any], list[Any]]:
-    """A function that checks a value against this type, and gives the machine words that numba expects."""
-    if parameter in SCALARS:
-        return lambda value: [SCALARS[parameter](value)]
-    if get_origin(parameter) is Annotated:
-        return functools.partial(_flatten_array, *parameter.__metadata__)
-    parts = [flattener(member) for member in members(parameter)]
-    return lambda values: [word for part, value in zip(parts, values, strict=True) for word in part(value)]
-
-
-def _flatten_array(dtype: Any, dimensions: int, array: Array) -> list[Any]:
-    _check(dtype, dimensions, array)
-    before, after = _layout(array.itemsize, array.shape, array.strides)
-    return [*before, ctypes.c_int64(array.ctypes.data), *after]
-
-
-@functools.lru_cache(1024)
-def _layout(itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
-    """Before the address, no reference count, no parent, the size, the item size; then the rest."""
-    before, after = (0, 0, math.prod(shape), itemsize), (*shape, *strides)
-    return [*map(ctypes.c_int64, before)], [*map(ctypes.c_int64, after)]
 
 
 def _check(dtype: Any, dimensions: int, array: Array) -> None:
