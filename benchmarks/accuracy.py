@@ -9,12 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from harness import registered_cases, table
+from harness import dice_per_label, registered_cases, table
 from scipy.stats import spearmanr
 
 import atlasfuse
 from atlasfuse.catalog import Recipe
-from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.learn import auto
 from atlasfuse.pipeline.stages import Aid, score_cases
 from atlasfuse.quality.survey import Survey, screen

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
-from harness import ATLASFUSE, OUT, ROOT, measure, table
+from harness import ATLASFUSE, OUT, ROOT, measure, run_parts, table
 from scipy import ndimage, special
 
 from atlasfuse.core.structures import Segmentation, Structure
@@ -167,7 +167,7 @@ def inspect():
     table("inspect", ["patients", "seconds", "CPU seconds", "GB"], [row])
 
 
-def outline_lengths():
+def lengths():
     """Of ellipses at 20 random places and angles, against their true perimeter."""
     rows, random = [], np.random.default_rng(0)
     for a, b in ((3, 3), (8, 5), (30, 12), (100, 70)):
@@ -191,6 +191,4 @@ def outline_lengths():
 
 
 if __name__ == "__main__":
-    for name, part in {"conversions": conversions, "inspect": inspect, "outlines": outline_lengths}.items():
-        if name in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    run_parts(conversions, inspect, lengths)

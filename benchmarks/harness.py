@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,12 +102,19 @@ def phantom_case(name, shape, spacing=None, atlases=12, structures=5, seed=0):
     return folder
 
 
+def dice_per_label(result, truth):
+    """Of each non-zero label of either array, ascending; 0 where it was missed or invented."""
+    from atlasfuse.core.layers import label_sizes
+
+    found, true, common = (Counter(label_sizes(a)) for a in (result, truth, truth[result == truth]))
+    return {label: 2 * common[label] / size for label, size in sorted((found + true).items())}
+
+
 def mean_dice(result, truth):
     """Of two files, over the labels of either: an invented one counts as 0."""
     import numpy as np
 
     from atlasfuse.core.layers import label_map
-    from atlasfuse.evaluate.overlap import dice_per_label
     from atlasfuse.io.segmentations import open_segmentation
 
     segmentations = [open_segmentation(Path(path)).read() for path in (result, truth)]

@@ -7,14 +7,13 @@ import sys
 import time
 
 import numpy as np
-from harness import THREADS, phantom_case, registered_cases, table
+from harness import THREADS, dice_per_label, phantom_case, registered_cases, table
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.linalg import blas, cho_factor, cho_solve
 from threadpoolctl import threadpool_limits
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.volume import Volume
-from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.fusion.patches.regions import region_boxes, voxels_to_label
 from atlasfuse.io.volumes import open_image
 from atlasfuse.jobs.request import Request

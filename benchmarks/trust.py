@@ -10,10 +10,9 @@ from collections import Counter, defaultdict
 
 import damage
 import numpy as np
-from harness import OUT, registered_cases, table
+from harness import OUT, dice_per_label, registered_cases, table
 
 from atlasfuse.catalog import Recipe
-from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.jobs.request import Request
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.runtime.workers import Workers

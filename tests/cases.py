@@ -72,3 +72,17 @@ def save(folder, target, atlases):
         atlasfuse.write(folder / "set" / "images" / f"a{i}.nii.gz", image)
         atlasfuse.write(folder / "set" / "labels" / f"a{i}.nii.gz", labels)
     return "--target", folder / "target.nii.gz", "--atlases", folder / "set"
+
+
+def cut_small(monkeypatch):
+    """Cuts the work on a tiny case into many pieces, as that on a real one is."""
+    for name in ["runtime.workers._SPAN", "runtime.workers._SLAB", "core.entries._ROWS", "core.entries._FEW"]:
+        monkeypatch.setattr(f"atlasfuse.{name}", 37)
+    for name in "core.region._SPAN", "core.intensity._SLAB", "register.descent._SLAB":
+        monkeypatch.setattr(f"atlasfuse.{name}", 101)
+
+
+def dice_per_label(result, truth):
+    """Of each non-zero label of either array."""
+    masks = {int(v): (result == v, truth == v) for v in np.union1d(result, truth) if v}
+    return {label: 2 * np.sum(a & b) / (a.sum() + b.sum()) for label, (a, b) in masks.items()}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from atlasfuse.core.radius import Radius
+from atlasfuse.core.radius import Radius, to_four_digits
 from atlasfuse.errors import UsageError
 
 
@@ -55,7 +55,7 @@ class Option:
         parsed = self.parse(value)
         if self.kind is Radius:
             return parsed.as_default(unit)
-        return float(f"{parsed * unit:.4g}") if self.length else parsed
+        return to_four_digits(parsed * unit) if self.length else parsed
 
 
 @dataclass(frozen=True)

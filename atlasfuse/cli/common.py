@@ -32,7 +32,8 @@ def command(function: Callable[..., None]) -> click.Command:
         log.setLevel(logging.WARNING if quiet else logging.INFO)
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to remove partial files
         try:
-            function(workers=workers, **options)
+            with workers.as_current():
+                function(workers=workers, **options)
         except UsageError as error:
             raise click.UsageError(str(error), click.get_current_context()) from None
         except BrokenPipeError:

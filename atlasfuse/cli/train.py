@@ -22,7 +22,7 @@ from atlasfuse.runtime.workers import Workers
 @naming_options
 @selection_options
 def train(workers: Workers, output: Path, **options: Any) -> None:
-    """Make a library from atlases. It serves wherever they do, and labels better.
+    """Make a library from atlases. It serves wherever they do, and is often more accurate.
 
     A library holds the atlases' scans, a template, and a network that is trained on them.
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from atlasfuse.core.paged import taken
-from atlasfuse.core.radius import Radius
+from atlasfuse.core.radius import Radius, to_four_digits
 from atlasfuse.core.region import Region, find_region
 from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Array, Box, Grid
@@ -54,13 +54,13 @@ class Case:
 
     @cached_property
     def spacing(self) -> tuple[float, ...]:
-        """In mm, rounded so that the precision of a file's header changes no result."""
-        return tuple(float(f"{edge:.4g}") for edge in self.grid.spacing)
+        """In mm, rounded."""
+        return tuple(to_four_digits(edge) for edge in self.grid.spacing)
 
     @cached_property
     def unit(self) -> float:
         """The mm that stand for one of a person's, rounded as `spacing` is."""
-        return float(f"{unit_of(self.scan or self.grid):.4g}")
+        return to_four_digits(unit_of(self.scan or self.grid))
 
     @cached_property
     def sketch_steps(self) -> tuple[int, ...]:

@@ -1,10 +1,20 @@
-"""Finds where runs of one code begin, a vector at a time. Labels come in long runs."""
+"""Finds where runs of one label begin. Labels come in long runs, which are few."""
+
+import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import step
 from atlasfuse.runtime.jit.simd import fetch, less
 
 SPAN = 32
+
+
+def run_bounds(flat: Array, width: int | None = None) -> Array:
+    """Where each run starts, and then the size. Given the width of a row, no run leaves its row."""
+    differs = np.empty(flat.size + 1, bool)
+    np.not_equal(flat[1:], flat[:-1], out=differs[1:-1])
+    differs[:: width or max(flat.size, 1)] = True
+    return np.flatnonzero(differs)
 
 
 @step

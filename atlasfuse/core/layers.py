@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasfuse.core.changes import run_bounds
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Volume, union_box
 
@@ -33,22 +34,21 @@ def label_sizes(labels: Array) -> dict[int, int]:
     >>> label_sizes(np.array([7, 7, 0, 2, 7]))
     {2: 1, 7: 3}
     """
-    flat, starts = _runs(labels)
-    values, runs = np.unique(flat[starts], return_inverse=True)
-    sizes = np.bincount(runs, np.diff(starts, append=flat.size))
+    bounds = run_bounds(flat := labels.ravel("K"))
+    values, runs = np.unique(flat[bounds[:-1]], return_inverse=True)
+    sizes = np.bincount(runs, np.diff(bounds))
     return {int(value): int(size) for value, size in zip(values, sizes, strict=True) if value}
 
 
 def labels_in(array: Array) -> list[int]:
     """The non-zero values of a label map, ascending."""
-    flat, starts = _runs(array)
-    return [value for value in np.unique(flat[starts]).tolist() if value]
+    flat = array.ravel("K")
+    return [value for value in np.unique(flat[run_bounds(flat)[:-1]]).tolist() if value]
 
 
-def _runs(labels: Array) -> tuple[Array, Array]:
-    """Flat voxels, and where each run starts. Labels come in long runs, which leave little to sort."""
-    flat = labels.ravel("K")
-    return flat, np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)[: flat.size]
+def voxel_counts(layers: Iterable[Volume]) -> dict[int, int]:
+    """`label_sizes` of all the layers."""
+    return dict(sorted(pair for layer in layers for pair in label_sizes(layer.array).items()))
 
 
 def present_labels(segmentation: Segmentation) -> list[int]:
@@ -126,7 +126,7 @@ def _only(layer: Volume, labels: Collection[int]) -> Volume | None:
 
 def _ranks_by_size(layers: Sequence[Volume]) -> tuple[Array, Array]:
     """The labels, ascending, and the place of each among them from smallest structure to largest."""
-    sizes = dict(sorted(pair for layer in layers for pair in label_sizes(layer.array).items()))
+    sizes = voxel_counts(layers)
     return np.array([*sizes], int), np.argsort(np.argsort([*sizes.values()], kind="stable"))
 
 

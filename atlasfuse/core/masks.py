@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atlasfuse.core.scores import CODE, LabelScores, group_by
+from atlasfuse.core.entries import concatenated, group_by
+from atlasfuse.core.scores import CODE, LabelScores, rows_of
 from atlasfuse.core.volume import Array, Box
+from atlasfuse.runtime.workers import Workers
 
 CERTAIN = 0.995
 _SMALLEST = 1e-3  # of the largest label; smaller ones gain no more from balancing
@@ -54,14 +56,21 @@ def undecided(scores: LabelScores) -> Array:
 
 def label_maps(scores: LabelScores, region: Array) -> list[LabelMap]:
     """The probabilities in `region` that are not 0, label by label."""
-    certain = region.ravel().copy()
-    certain[scores.voxels] = False
-    sure = np.flatnonzero(certain)
-    kept = region.ravel()[scores.voxels][scores.rows] & (scores.scores > 0)
-    voxels = np.concatenate([scores.voxels[scores.rows[kept]], sure])
-    codes = np.concatenate([scores.codes[kept], scores.base.ravel()[sure]])
-    values = np.concatenate([scores.scores[kept], np.ones(sure.size, np.float32)])
-    return [(int(codes[group[0]]), voxels[group], values[group]) for group in group_by(codes)]
+
+    def listed(first: int, stop: int) -> tuple[Array, Array, Array]:
+        own, certain = scores.planes(first, stop), region.reshape(scores.base.shape)[first:stop].flatten()
+        kept = certain[own.voxels][own.rows] & (own.scores > 0)
+        certain[own.voxels] = False
+        sure = np.flatnonzero(certain)
+        return (
+            np.concatenate([own.voxels[own.rows[kept]], sure]) + first * own.base[0].size,
+            np.concatenate([own.codes[kept], own.base.ravel()[sure]]),
+            np.concatenate([own.scores[kept], np.ones(sure.size, np.float32)]),
+        )
+
+    workers = Workers.current()
+    voxels, codes, values = map(concatenated, zip(*workers.slabs(listed, scores.base.shape), strict=True))
+    return workers.map(lambda group: (int(codes[group[0]]), voxels[group], values[group]), group_by(codes))
 
 
 def from_label_maps(base: Array, maps: Sequence[LabelMap], balance: float = 0) -> LabelScores:
@@ -77,12 +86,14 @@ def from_label_maps(base: Array, maps: Sequence[LabelMap], balance: float = 0) -
         shared[own] = seen[own]
         seen[own] = True
     voxels = np.flatnonzero(shared)
-    rows = np.empty(base.size, np.int32)
-    rows[voxels] = np.arange(voxels.size)
-    parts = []
-    for code, own, values in sorted(maps, key=lambda label: label[0]):
+    rows = rows_of(voxels, shared.shape)
+
+    def contested(label: LabelMap) -> tuple[Array, Array, Array]:
+        code, own, values = label
         rivals = shared[own]
-        parts.append((rows[own[rivals]], np.full(np.count_nonzero(rivals), code, CODE), values[rivals]))
+        return rows[own[rivals]], np.full(np.count_nonzero(rivals), code, CODE), values[rivals]
+
+    parts = Workers.current().map(contested, sorted(maps, key=lambda label: label[0]))
     sums = [float(values.sum()) for _, _, values in parts]
     for (_, _, values), own_sum in zip(parts, sums, strict=True):
         values *= max(own_sum / (max(sums) or 1), _SMALLEST) ** -balance

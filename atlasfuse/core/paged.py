@@ -6,8 +6,8 @@ so their stacks are kept in small pages, and zeros are never written.
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import u8_1d
+from atlasfuse.runtime.workers import Workers
 
 LARGE = 1 << 27  # voxels in a stack; below this, large pages save more time than small ones do memory
 _CHUNK = 256  # bytes that are compared at once
@@ -46,14 +47,6 @@ def put(out: Array, values: Array) -> None:
         out[:] = values
 
 
-@contextmanager
-def filling(out: Array) -> Iterator[Array]:
-    """Zeros to write on freely, which then become the values of `out`, itself all zeros."""
-    yield (values := np.zeros_like(out) if is_paged(out) else out)
-    if values is not out:
-        put(out, values)
-
-
 def copied(volume: Array) -> Array:
     """In C order, and in pages if a usual number of such volumes would make a large stack."""
     put(out := zeros(volume.shape, volume.dtype, 20 * volume.size >= LARGE), volume)
@@ -63,8 +56,7 @@ def copied(volume: Array) -> Array:
 def taken(stack: Array, chosen: Sequence[int]) -> Array:
     """`stack[chosen]`, in C order."""
     out = zeros((len(chosen), *stack.shape[1:]), stack.dtype, is_paged(stack) and stack.flags.c_contiguous)
-    for own, i in zip(out, chosen, strict=True):
-        put(own, stack[i])
+    Workers.current().map(lambda i: put(out[i], stack[chosen[i]]), range(len(out)))
     return out
 
 

@@ -11,6 +11,11 @@ from atlasfuse.errors import UsageError
 MAX_RADIUS = 10  # voxels
 
 
+def to_four_digits(length: float) -> float:
+    """So that the precision of a file's header changes no result."""
+    return float(f"{length:.4g}")
+
+
 @dataclass(frozen=True)
 class Radius:
     """Half the side of a box: `2` voxels, `2x2x1` voxels along the target's stored axes, or `3mm`."""

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, normalised, rows_of
+from atlasfuse.core.entries import joined, normalised
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, rows_of
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, i64_1d, u16_1d, u16_2d
 from atlasfuse.runtime.workers import Workers
+
+_SPAN = 1 << 16  # voxels, whose codes stay in the processor's cache from one step to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,23 +43,22 @@ def find_region(labels: Array, mask: Array | None, workers: Workers) -> Region:
     """The voxels of `mask` where the (N, Z, Y, X) codes in `labels` differ, abstentions aside."""
     flat = labels.reshape(len(labels), -1)
     base = np.empty(labels.shape[1:], CODE)
-    disputed = np.zeros(base.shape, bool)
-    workers.spans(
-        lambda a, b: _compare(flat, a, base.ravel()[a:b], disputed.ravel()[a:b]), base.size, 1 << 17
-    )
-    if mask is not None:
-        disputed &= mask
-        base *= mask
-    voxels = np.flatnonzero(disputed)
-    votes = votes_at(labels, voxels, workers)
-    starts = np.zeros(voxels.size + 1, np.int64)
+    mask = None if mask is None else np.ascontiguousarray(mask)
 
-    def candidates(a: int, b: int) -> Array:
-        codes = np.empty(votes[a:b].size, CODE)
-        return codes[: _list_candidates(votes[a:b], starts[a + 1 : b + 1], codes)].copy()
+    def part(first: int, stop: int) -> tuple[Array, ...]:
+        own, disputed = base.ravel()[first:stop], np.zeros(stop - first, bool)
+        _compare(flat, first, own, disputed)
+        if mask is not None:
+            disputed &= mask.ravel()[first:stop]
+            own *= mask.ravel()[first:stop]
+        voxels = first + np.flatnonzero(disputed)
+        votes, counts = votes_at(labels, voxels, workers), np.zeros(voxels.size + 1, np.int64)
+        codes = np.empty(votes.size, CODE)
+        used = _list_candidates(votes, counts[1:], codes)
+        return np.cumsum(counts), voxels, votes, codes[:used].copy()
 
-    codes = np.concatenate([np.empty(0, CODE), *workers.spans(candidates, voxels.size)])
-    return Region(base, voxels, votes, np.cumsum(starts), codes)
+    starts, voxels, votes, codes = joined(workers.spans(part, base.size, _SPAN))
+    return Region(base, voxels, votes, starts, codes)
 
 
 def votes_at(labels: Array, voxels: Array, workers: Workers) -> Array:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from atlasfuse.core.entries import concatenated, joined, merged, normalised
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import bool_1d, f32_1d, i32_1d, i64_1d, u16_1d
+from atlasfuse.runtime.jit.types import bool_1d, f32_1d, i64_1d, u16_1d
+from atlasfuse.runtime.lazy import cached_property
 from atlasfuse.runtime.workers import Workers
 
 # Algorithms work on codes: a label's place in the sorted list of label values, so code 0 is background.
@@ -40,23 +42,48 @@ class LabelScores:
     @classmethod
     def from_entries(cls, base: Array, voxels: Array, codes: Array, scores: Array) -> LabelScores:
         """Gather (flat voxel, code, positive score) triples, in any order, and normalise them per voxel."""
-        counts = np.bincount(voxels, minlength=base.size)
-        region = np.flatnonzero(counts)
-        rows = np.empty(base.size, np.int32)
-        rows[region] = np.arange(region.size)
-        return cls.from_parts(base, region, [(rows[voxels], codes.astype(CODE), scores.astype(np.float32))])
+        listed = np.zeros(base.size, bool)
+        listed[voxels] = True
+        region = np.flatnonzero(listed)
+        rows = rows_of(region, (base.size,))[voxels]
+        return cls.from_parts(base, region, [(rows, np.asarray(codes, CODE), np.asarray(scores, np.float32))])
 
     @classmethod
     def from_parts(
-        cls,
-        base: Array,
-        voxels: Array,
-        parts: Sequence[tuple[Array, Array, Array]],
-        workers: Workers | None = None,
+        cls, base: Array, voxels: Array, parts: Sequence[tuple[Array, Array, Array]]
     ) -> LabelScores:
         """The same from several (int32 place in `voxels`, code, score) triples that cover every voxel."""
-        starts, codes, scores = merged(voxels.size, parts, workers)
+        starts, codes, scores = merged(voxels.size, parts)
         return cls(base, voxels, starts, codes, normalised(starts, scores))
+
+    @classmethod
+    def stacked(cls, slabs: Sequence[LabelScores]) -> LabelScores:
+        """From those of consecutive planes."""
+        firsts = np.cumsum([0, *(slab.base.size for slab in slabs)])
+        parts = Workers.current().map(
+            lambda i: (
+                slabs[i].starts,
+                slabs[i].base,
+                slabs[i].voxels + firsts[i],
+                slabs[i].codes,
+                slabs[i].scores,
+            ),
+            range(len(slabs)),
+        )
+        starts, base, voxels, codes, scores = joined(parts)
+        costs = [slab.costs for slab in slabs if slab.costs is not None]
+        return cls(base, voxels, starts, codes, scores, concatenated(costs) if costs else None)
+
+    def planes(self, first: int, stop: int) -> LabelScores:
+        """Those of some planes alone, mostly as views."""
+        size = self.base[0].size
+        a, b = np.searchsorted(self.voxels, [first * size, stop * size])
+        entries = slice(self.starts[a], self.starts[b])
+        voxels, starts = self.voxels[a:b] - first * size, self.starts[a : b + 1] - self.starts[a]
+        costs = None if self.costs is None else self.costs[entries]
+        return LabelScores(
+            self.base[first:stop], voxels, starts, self.codes[entries], self.scores[entries], costs
+        )
 
     @cached_property
     def rows(self) -> Array:
@@ -67,7 +94,9 @@ class LabelScores:
     def winners(self) -> Array:
         """(V,) the winning entry of each voxel."""
         winners = np.empty(self.voxels.size, np.int64)
-        _find_winners(self.starts, self.scores, winners)
+        Workers.current().spans(
+            lambda a, b: _find_winners(self.starts[a : b + 1], self.scores, winners[a:b]), winners.size
+        )
         return winners
 
     def row_map(self) -> Array:
@@ -76,15 +105,32 @@ class LabelScores:
 
     def code_map(self) -> Array:
         """(Z, Y, X) the winning codes."""
-        labels = self.base.copy()
-        labels.ravel()[self.voxels] = self.codes[self.winners]
+        labels, winners = np.empty_like(self.base), self.winners
+
+        def fill(first: int, stop: int) -> None:
+            own = slice(*np.searchsorted(self.voxels, np.multiply([first, stop], labels[0].size)))
+            labels[first:stop] = self.base[first:stop]
+            labels.ravel()[self.voxels[own]] = self.codes[winners[own]]
+
+        Workers.current().slabs(fill, labels.shape)
         return labels
 
     def lookup(self, voxels: Array, starts: Array, codes: Array) -> tuple[Array, Array]:
         """The scores of other voxels' candidates, and which entries hold them here, or -1."""
         scores, entries = np.empty(codes.size, np.float32), np.empty(codes.size, np.int64)
         own = self.base.ravel(), self.voxels, self.starts, self.codes, self.scores
-        _lookup(*own, voxels, starts, codes, scores, entries)
+        Workers.current().spans(
+            lambda a, b: _lookup(
+                *own,
+                int(np.searchsorted(self.voxels, voxels[a])),
+                voxels[a:b],
+                starts[a : b + 1],
+                codes,
+                scores,
+                entries,
+            ),
+            voxels.size,
+        )
         return scores, entries
 
     def at(self, base: Array, voxels: Array, starts: Array, codes: Array) -> LabelScores:
@@ -95,15 +141,25 @@ class LabelScores:
 
     def keeping(self, kept: Array) -> LabelScores:
         """Only the entries that are marked. A voxel that loses all of its own takes its code in `base`."""
-        voxels, starts = np.empty_like(self.voxels), np.zeros_like(self.starts)
-        codes, scores = np.empty_like(self.codes), np.empty_like(self.scores)
-        count = _keep(kept, self.voxels, self.starts, self.codes, self.scores, voxels, starts, codes, scores)
-        voxels, starts, used = voxels[:count], starts[: count + 1], starts[count]
-        _normalise(starts, scores, scores)
-        costs = None if self.costs is None else self.costs[kept]
-        return replace(
-            self, voxels=voxels, starts=starts, codes=codes[:used], scores=scores[:used], costs=costs
+
+        def keep(a: int, b: int) -> tuple[Array, ...]:
+            room = np.count_nonzero(kept[self.starts[a] : self.starts[b]]) + 1
+            voxels, starts = np.empty(b - a, np.int64), np.zeros(b - a + 1, np.int64)
+            codes, scores = np.empty(room, CODE), np.empty(room, np.float32)
+            own = self.voxels[a:b], self.starts[a : b + 1], self.codes, self.scores
+            count = _keep(kept, *own, voxels, starts, codes, scores)
+            return (
+                starts[: count + 1],
+                voxels[:count],
+                codes[:-1],
+                normalised(starts[: count + 1], scores[:-1]),
+            )
+
+        starts, voxels, codes, scores = joined(
+            Workers.current().spans(keep, self.voxels.size) or [keep(0, 0)]
         )
+        costs = None if self.costs is None else self.costs[kept]
+        return replace(self, voxels=voxels, starts=starts, codes=codes, scores=scores, costs=costs)
 
     def map(self, name: str) -> Array:
         """(Z, Y, X) a by-product. Unless a stage gave its own, "uncertainty" is 1 less the winning score."""
@@ -122,98 +178,17 @@ class LabelScores:
         return probability
 
 
-def merged(
-    count: int, parts: Sequence[tuple[Array, Array, Array]], workers: Workers | None = None
-) -> tuple[Array, Array, Array]:
-    """The starts, codes and summed values of `count` voxels, from (int32 row, code, value) triples."""
-    starts = np.zeros(count + 1, np.int64)
-    for rows, _, _ in parts:
-        _count(rows, starts[1:])
-    np.cumsum(starts, out=starts)
-    ends = starts[:-1].copy()
-    codes, scores = np.empty(starts[-1], CODE), np.empty(starts[-1], np.float32)
-
-    def fill(first: int, stop: int) -> None:
-        for part in parts:
-            _insert(*part, first, stop, starts, ends, codes, scores)
-
-    workers = workers or Workers(1)
-    workers.spans(fill, count, count // workers.threads + 1)  # a voxel's sums keep the order of the parts
-    used = _close_gaps(starts, ends, codes, scores)
-    return starts, codes[:used].copy(), scores[:used].copy()
-
-
 def rows_of(voxels: Array, shape: tuple[int, ...]) -> Array:
     """An int32 volume of each voxel's place in `voxels`, or -1."""
-    rows = np.full(shape, -1, np.int32)
-    rows.ravel()[voxels] = np.arange(voxels.size, dtype=np.int32)
-    return rows
+    rows = np.empty(math.prod(shape), np.int32)
 
+    def fill(first: int, stop: int) -> None:
+        a, b = np.searchsorted(voxels, [first, stop])
+        rows[first:stop] = -1
+        rows[voxels[a:b]] = np.arange(a, b, dtype=np.int32)
 
-def ranges(firsts: Array, counts: Array) -> Array:
-    """`counts[i]` consecutive numbers from each of `firsts`, joined."""
-    return np.arange(counts.sum()) + np.repeat(firsts + counts - np.cumsum(counts), counts)
-
-
-def group_by(codes: Array) -> list[Array]:
-    """The ascending indices of each code that occurs."""
-    order = np.argsort(codes, kind="stable")
-    ends = np.cumsum(np.bincount(codes))
-    return [group for group in np.split(order, ends[:-1]) if group.size]
-
-
-def normalised(starts: Array, scores: Array) -> Array:
-    """Non-negative float32 scores scaled to sum to 1 in each voxel; all equal where they are all 0."""
-    out = np.empty_like(scores)
-    _normalise(starts, scores, out)
-    return out
-
-
-@kernel
-def _count(rows: i32_1d, counts: i64_1d) -> None:
-    for row in rows:
-        counts[row] += 1
-
-
-@kernel
-def _insert(
-    rows: i32_1d,
-    new_codes: u16_1d,
-    new_scores: f32_1d,
-    first: int,
-    stop: int,
-    starts: i64_1d,
-    ends: i64_1d,
-    codes: u16_1d,
-    scores: f32_1d,
-) -> None:
-    """Add each score to its voxel's entry for that code, making the entry in its sorted place if need be."""
-    for i in range(rows.size):
-        row, code = rows[i], new_codes[i]
-        if not first <= row < stop:
-            continue
-        place = ends[row]
-        while place > starts[row] and codes[place - 1] > code:
-            place -= 1
-        if place > starts[row] and codes[place - 1] == code:
-            scores[place - 1] += new_scores[i]
-            continue
-        for e in range(ends[row], place, -1):
-            codes[e], scores[e] = codes[e - 1], scores[e - 1]
-        codes[place], scores[place] = code, new_scores[i]
-        ends[row] += 1
-
-
-@kernel
-def _close_gaps(starts: i64_1d, ends: i64_1d, codes: u16_1d, scores: f32_1d) -> int:
-    used = 0
-    for v in range(ends.size):
-        first, starts[v] = starts[v], used
-        for e in range(first, ends[v]):
-            codes[used], scores[used] = codes[e], scores[e]
-            used += 1
-    starts[ends.size] = used
-    return used
+    Workers.current().slabs(fill, rows.shape)
+    return rows.reshape(shape)
 
 
 @kernel
@@ -239,16 +214,6 @@ def _keep(
 
 
 @kernel
-def _normalise(starts: i64_1d, scores: f32_1d, out: f32_1d) -> None:
-    for v in range(starts.size - 1):
-        total = 0.0
-        for e in range(starts[v], starts[v + 1]):
-            total += scores[e]
-        for e in range(starts[v], starts[v + 1]):
-            out[e] = scores[e] / total if total > 0 else 1 / (starts[v + 1] - starts[v])
-
-
-@kernel
 def _find_winners(starts: i64_1d, scores: f32_1d, winners: i64_1d) -> None:
     for v in range(winners.size):
         best = starts[v]
@@ -265,13 +230,13 @@ def _lookup(
     own_starts: i64_1d,
     own_codes: u16_1d,
     own_scores: f32_1d,
+    row: int,
     voxels: i64_1d,
     starts: i64_1d,
     codes: u16_1d,
     scores: f32_1d,
     entries: i64_1d,
 ) -> None:
-    row = 0
     for v in range(voxels.size):
         while row < own_voxels.size and own_voxels[row] < voxels[v]:
             row += 1

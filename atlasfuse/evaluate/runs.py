@@ -5,6 +5,7 @@ Runs are an (R, 4) int64 array in scan order. Its columns are z, y, the first x 
 
 import numpy as np
 
+from atlasfuse.core.changes import run_bounds
 from atlasfuse.core.structures import Segmentation
 from atlasfuse.core.volume import Array, Box, Grid
 from atlasfuse.runtime.jit import kernel, step
@@ -20,10 +21,7 @@ def runs_per_label(labels: Array) -> dict[int, Array]:
     starts, stops, values = [], [], []
     for z in range(0, depth, slab):
         flat = np.ascontiguousarray(labels[z : z + slab]).ravel()
-        changes = np.empty(flat.size + 1, bool)
-        np.not_equal(flat[1:], flat[:-1], out=changes[1:-1])
-        changes[::width] = True
-        edges = np.flatnonzero(changes)
+        edges = run_bounds(flat, width)
         labelled = np.flatnonzero(flat[edges[:-1]])
         values.append(flat[edges[labelled]])
         starts.append(edges[labelled] + z * height * width)

@@ -6,6 +6,7 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.scores import LabelScores
+from atlasfuse.core.volume import Array
 
 
 def constrain(scores: LabelScores, case: Case) -> LabelScores:
@@ -15,13 +16,17 @@ def constrain(scores: LabelScores, case: Case) -> LabelScores:
     if case.mask is not None and not case.excluded and case.mask.ravel()[scores.voxels].all():
         return replace(scores, base=scores.base * case.mask)
     base = scores.base.copy()
-    voxels = scores.voxels[scores.rows]
-    allowed = np.ones(scores.codes.size, bool)
-    if case.mask is not None:
-        base *= case.mask
-        allowed = case.mask.ravel()[voxels]
-    for code, zone in case.excluded.items():
-        base[zone & (base == code)] = 0
-        allowed &= ~(zone.ravel()[voxels] & (scores.codes == code))
-    base.ravel()[scores.voxels] = 0
-    return replace(scores, base=base).keeping(allowed)
+
+    def allowed(first: int, stop: int) -> Array:
+        own, codes = scores.planes(first, stop), base[first:stop]
+        voxels, kept = own.voxels[own.rows], np.ones(own.codes.size, bool)
+        if case.mask is not None:
+            codes *= case.mask[first:stop]
+            kept = case.mask[first:stop].ravel()[voxels]
+        for code, zone in case.excluded.items():
+            codes[zone[first:stop] & (codes == code)] = 0
+            kept &= ~(zone[first:stop].ravel()[voxels] & (own.codes == code))
+        codes.ravel()[own.voxels] = 0
+        return kept
+
+    return replace(scores, base=base).keeping(np.concatenate(case.workers.slabs(allowed, base.shape)))

@@ -15,7 +15,8 @@ import numpy as np
 from atlasfuse.core.case import Case
 from atlasfuse.core.changes import SPAN, changes
 from atlasfuse.core.distance import signed_distances
-from atlasfuse.core.scores import CODE, LabelScores, group_by, merged, normalised
+from atlasfuse.core.entries import group_by, merged, normalised
+from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array, Box, box_around, grow_box, shift_box, union_box
 from atlasfuse.fusion.weights import atlas_weights
@@ -44,7 +45,7 @@ def average_shapes(case: Case, *, weighting: str, **weight_settings: Any) -> Lab
         (own_rows, region.codes, distances),
         (rows.astype(np.int32), codes, shapes.mean_distances(rows, codes)),
     ]
-    starts, codes, distances = merged(region.voxels.size, parts, workers)
+    starts, codes, distances = merged(region.voxels.size, parts)
     scores, costs = np.empty_like(distances), np.empty_like(distances)
     softness, atlases = np.float32(mean_edge(case.shape, case.spacing)), len(case.names)
 

@@ -25,6 +25,7 @@ from atlasfuse.io.outputs import (
     write_text,
 )
 from atlasfuse.io.paths import extension
+from atlasfuse.runtime.workers import Workers
 
 FORMAT = 1
 MANIFEST, REPORT = "atlasfuse-library.json", "commissioning.html"
@@ -39,10 +40,12 @@ def is_library(path: Path) -> bool:
 def open_library(path: Path) -> Library:
     """Checks every file. The scans' voxels are read on demand."""
     manifest = _read_manifest(path)
-    for name, digest in manifest["files"].items():
+    for name in manifest["files"]:
         if not (_OUR_FILE.fullmatch(name) and (path / name).is_file()):
             raise _damaged(path, f"{name} is missing")
-        if file_digest(path / name) != digest:
+    digests = Workers.current().map(lambda name: file_digest(path / name), manifest["files"])
+    for (name, written), found in zip(manifest["files"].items(), digests, strict=True):
+        if found != written:
             raise _damaged(path, f"{name} is not as it was written")
     learnt = [path / name for name in manifest["files"] if name.startswith("learnt/")]
     return Library(

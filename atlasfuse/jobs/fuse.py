@@ -78,6 +78,6 @@ def fuse_files(
         log.warning("Review %d more, which the provenance file lists.", len(flagged) - _MOST_SHOWN)
     plain = alignment and recipe.method == "auto" and not (inputs.library or notes or result.misfit)
     if plain and len(inputs.atlases) >= _WORTH_TRAINING:
-        log.info("For more scans, 'atlasfuse train' makes a library of these atlases that labels better.")
+        log.info("For more scans, 'atlasfuse train' makes a library of these atlases: often more accurate.")
     if result.misfit:
         log.warning("THE ATLASES DO NOT FIT THIS TARGET: %s.", result.misfit)

@@ -58,7 +58,8 @@ def _register(
             f"{name} is blank{f' in {mask.name}' if mask else ''}, so nothing can be registered to it."
         )
     atlases, partners = with_mirrors(inputs, workers) if alignment.mirror else (inputs.atlases, None)
-    everyone, placement = register_library(target, atlases, inputs.library, alignment, select, workers)
+    with workers.as_current():
+        everyone, placement = register_library(target, atlases, inputs.library, alignment, select, workers)
     for each in everyone[len(everyone) // 2 :]:
         each.mirrored = alignment.mirror
     kept = [each for each in everyone if each.final]

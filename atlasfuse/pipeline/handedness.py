@@ -39,22 +39,20 @@ def wrong_hand(
     if not turned and (alignment.mirror or (one_sided and len(witnesses) < _ENOUGH)):
         return None  # no gain would convince
 
-    def similarity(atlas: Atlas, key: object, threads: Workers) -> float:
+    def similarity(atlas: Atlas, key: object) -> float:
         def place() -> Fit:
             scan = Scan.of(atlas.images, atlas.coverage)
             zone = Zone.of(atlas.labels.read(), scan)
             assert zone
-            return Pair(target, scan, zone, workers=threads).place(widely=turned)
+            return Pair(target, scan, zone).place(widely=turned)
 
         return remembered(alignment.work, lambda: (target.digest, key, turned), place).similarity + 1e-3
 
     def gains_of(some: Sequence[Registration], stage: str | None = None) -> list[float]:
-        spare = Workers(workers.threads // max(len(some), 1) or 1)
-
         def gain(each: Registration) -> float:
             searched = each.placed and not turned
-            own = each.placed if searched else similarity(each.atlas, (each.digest, "as it is"), spare)
-            return similarity(mirrored(each.atlas), (each.digest, "mirrored"), spare) / own
+            own = each.placed if searched else similarity(each.atlas, (each.digest, "as it is"))
+            return similarity(mirrored(each.atlas), (each.digest, "mirrored")) / own
 
         return workers.map(gain, some, stage)
 

@@ -11,18 +11,19 @@ from isal.isal_zlib import crc32
 from atlasfuse.core import paged
 from atlasfuse.core.case import Case
 from atlasfuse.core.inputs import Inputs
-from atlasfuse.core.intensity import Scale, sample_points, standardise
+from atlasfuse.core.intensity import Quantised, Scale, sample_points
 from atlasfuse.core.masks import dilated
 from atlasfuse.core.scores import ABSTAIN, CODE
 from atlasfuse.core.structures import Atlas
 from atlasfuse.core.volume import Array, Grid, Source, Volume
 from atlasfuse.errors import AtlasfuseError, log
 from atlasfuse.runtime.jit import kernel
-from atlasfuse.runtime.jit.types import bool_1d, u16_1d
+from atlasfuse.runtime.jit.types import Triple, bool_1d, u16_1d, u16_3d
 from atlasfuse.runtime.workers import Workers
 
 _WITNESSES = 3  # atlases whose images are read only to check the fit
 _WORTH_PAGING = 0.8  # share of the rows
+_RUN = 64  # codes that are passed over at once if they are background
 
 
 @dataclass(eq=False)
@@ -73,18 +74,24 @@ def load_labels(
 
 def load_images(loadings: Sequence[Loading], channels: Sequence[Source[Volume]], workers: Workers) -> None:
     """Give each case the target's channels, and those of its atlases if they have any."""
-    foregrounds = [_foreground(loading.case) for loading in loadings]
-    points = [sample_points(foreground) for foreground in foregrounds]
-    targets = [np.empty((len(channels), *loading.case.shape), np.int16) for loading in loadings]
+    cases = [loading.case for loading in loadings]
+
+    def sampled() -> tuple[list[Array], list[tuple[Array, ...]]]:
+        return (found := [*map(_foreground, cases)]), [*map(sample_points, found)]
+
+    volume, (foregrounds, points) = workers.together(channels[0].read, sampled)
+    targets = [np.empty((len(channels), *case.shape), np.int16) for case in cases]
     scales: list[list[Scale]] = [[] for _ in loadings]
     for c, source in enumerate(channels):
-        volume = source.read()
+        volume = source.read() if c else volume
         for n, loading in enumerate(loadings):
-            scales[n].append(standardise(volume, loading.case.grid, points[n], targets[n][c])[0])
+            quantised = Quantised.of(volume, loading.case.grid, points[n])
+            quantised.write(targets[n][c])
+            scales[n].append(quantised.scale)
             if c == 0:
                 blank = _blank_planes(volume, loading.case, targets[n][0], foregrounds[n])
                 loading.case = replace(loading.case, blank=blank)
-    del volume, foregrounds
+    del volume, foregrounds, quantised
     if all(target.min() == target.max() for target in targets):
         raise AtlasfuseError(f"{channels[0].name} is blank where the atlases have their structures.")
     places: dict[Atlas, list[tuple[int, int]]] = {}
@@ -121,13 +128,11 @@ def _place_image(
     case: Case, atlas: int, c: int, image: Volume, points: tuple[Array, ...], like: Scale
 ) -> None:
     (target, images), codes = case.intensities(), case.codes[atlas]
-    with paged.filling(images[atlas, c]) as own:
-        missing = standardise(image, case.grid, points, own, like)[1]
-        if case.held is not None and case.sketches is not None:
-            if c == 0:
-                case.sketches[atlas] = _sketch(case, own)
-            own[~case.held] = 0
-    if missing is not None:
+    quantised = Quantised.of(image, case.grid, points, like)
+    quantised.write(images[atlas, c], case.held)
+    if c == 0 and case.sketches is not None:
+        quantised._replace(array=_sketch(case, quantised.array)).write(case.sketches[atlas])
+    if (missing := quantised.missing) is not None:
         # Where the target is empty too, as around a masked brain, background is a real vote.
         codes[missing & (codes == 0) & (target[c] > target[c].min())] = ABSTAIN
 
@@ -135,18 +140,21 @@ def _place_image(
 def _blank_planes(target: Volume, case: Case, boxed: Array, foreground: Array) -> Array | None:
     """The planes that have one value all through the scan. None unless most atlases label some of one."""
     whole, blank = target.on(target.grid.canonical()), np.zeros((3, max(case.shape)), bool)
-    labelled = np.zeros(3, bool)
-    for axis, side in enumerate(case.grid.box_in(whole.grid)):
+
+    def search(axis: int) -> bool:
+        side, labelled = case.grid.box_in(whole.grid)[axis], False
         planes, across = np.moveaxis(whole.array, axis, 0)[side], tuple({0, 1, 2} - {axis})
         if min(planes.shape[1:]) > 1:
             for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
-                codes = np.moveaxis(case.codes, axis + 1, 0)[i][:, np.moveaxis(foreground, axis, 0)[i]]
                 blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
-                if blank[axis, i] and not labelled[axis] and codes.size:
-                    labelled[axis] = ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
+                if blank[axis, i] and not labelled and (inside := foreground.take(i, axis)).any():
+                    codes = np.moveaxis(case.codes, axis + 1, 0)[i][:, inside]
+                    labelled = ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
         if blank[axis, : len(planes)].all():  # a drawing, not a scan
-            blank[axis] = labelled[axis] = False
-    return blank if labelled.any() else None
+            blank[axis] = labelled = False
+        return labelled
+
+    return blank if any(case.workers.map(search, (2, 1, 0))) else None
 
 
 def load_views(cases: Sequence[Case], inputs: Inputs, workers: Workers) -> list[Case]:
@@ -193,10 +201,14 @@ def _stack_labels(maps: list[Volume], grid: Grid, in_pages: bool, workers: Worke
     seen = np.zeros((len(maps), ABSTAIN), bool)
 
     def place(i: int) -> None:
-        with paged.filling(stack[i]) as own:
-            if overlap := maps[i].overlap(grid):
-                own[overlap[0]] = overlap[1] if large is None else np.searchsorted(large, overlap[1])
-            _mark_present(own.ravel(), seen[i])
+        if overlap := maps[i].overlap(grid):
+            (z, y, x), labels = overlap
+
+            def slab(a: int, b: int) -> None:
+                part = labels[a:b] if large is None else np.searchsorted(large, labels[a:b])
+                _place(np.ascontiguousarray(part, CODE), (z.start + a, y.start, x.start), stack[i], seen[i])
+
+            workers.slabs(slab, labels.shape)
 
     workers.map(place, range(len(maps)))
     seen[:, 0] = True
@@ -252,13 +264,25 @@ def _reordered(stack: Array, order: Sequence[int]) -> Array:
 
 
 @kernel
-def _mark_present(values: u16_1d, seen: bool_1d) -> None:
-    for value in values:
-        seen[value] = True
+def _place(labels: u16_3d, corner: Triple, out: u16_3d, seen: bool_1d) -> None:
+    """Empty rows are not written, which would make their pages take memory."""
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            row, own, used = labels[z, y], out[corner[0] + z, corner[1] + y, corner[2] :], False
+            for x in range(row.size):
+                used |= row[x] != 0
+            for x in range(row.size if used else 0):
+                own[x] = row[x]
+            for x in range(row.size if used else 0):
+                if not seen[row[x]]:
+                    seen[row[x]] = True
 
 
 @kernel
 def _recode(values: u16_1d, codes: u16_1d) -> None:
-    for v in range(values.size):
-        if values[v]:  # a write would make the page take memory
-            values[v] = codes[values[v]]
+    for first in range(0, values.size, _RUN):
+        part, used = values[first : first + _RUN], False
+        for v in range(part.size):
+            used |= part[v] != 0
+        for v in range(part.size if used else 0):
+            part[v] = codes[part[v]]

@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 from atlasfuse.core.inputs import Inputs
+from atlasfuse.core.layers import voxel_counts
 from atlasfuse.core.selection import EVERYTHING
 from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Atlas
@@ -14,7 +15,6 @@ from atlasfuse.register.mirror import (
     mirrored,
     partners_by_name,
     partners_by_overlap,
-    voxel_counts,
 )
 from atlasfuse.runtime.workers import Workers
 
@@ -27,7 +27,7 @@ def with_mirrors(inputs: Inputs, workers: Workers) -> tuple[list[Atlas], dict[in
     atlases, segmentations, _ = read_labels(replace(inputs, selection=EVERYTHING), workers)
     atlases = [replace(a, subject=a.subject or a.name) for a in with_labels(atlases, segmentations)]
     structures = {label: s for each in segmentations for label, s in each.structures.items()}
-    present = [voxel_counts(each) for each in segmentations]
+    present = [voxel_counts(each.layers) for each in segmentations]
     partners = partners_by_name(structures)
     sided = {label for label, structure in structures.items() if split_side(structure.name)[0]}
     # By content, so that the atlases' order and names decide nothing.

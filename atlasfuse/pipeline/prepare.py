@@ -12,6 +12,7 @@ import numpy as np
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.patches import MARGIN
 from atlasfuse.core.case import Case
+from atlasfuse.core.entries import joined
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.library import Part
@@ -85,41 +86,19 @@ def prepare(inputs: Inputs, recipe: Recipe, workers: Workers) -> Prepared:
     if inputs.probabilities:
         return _prepare_probabilities(inputs, recipe, workers)
     offered, inputs = inputs, _checked(inputs, recipe)
-    atlases, segmentations, left_out = read_labels(inputs, workers)
-    cases, undrawn = _load_drawn(replace(inputs, atlases=atlases), segmentations, recipe, workers)
-    structures = {label: structure for s in segmentations for label, structure in s.structures.items()}
-    cases, views = _constrained_with_views(cases, offered, structures, recipe, workers)
-    overlap = next((pair for s in segmentations for pair in overlaps(s)), None) if len(cases) > 1 else None
-    return Prepared(
-        inputs.reference.grid,
-        tuple(cases),
-        structures,
-        segmentations[0].named,
-        overlap,
-        views,
-        [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases],
-        {"structures_left_out": left_out, **({"never_drawn": undrawn} if undrawn else {})},
-        landmarks=segmentations[0].landmarks,
-    )
-
-
-def _load_drawn(
-    inputs: Inputs, segmentations: Sequence[Segmentation], recipe: Recipe, workers: Workers
-) -> tuple[list[Case], dict[int, list[str]]]:
-    """The cases, and for each label the atlases that abstain because it was never drawn in them."""
-    cases = _load(inputs, segmentations, {}, recipe, workers)
+    prepared = _loaded(inputs, {}, recipe, workers)
     undrawn = {
         label: sorted(case.names[i] for i in lacking)
-        for case in ([] if segmentations[0].named else cases)
+        for case in ([] if prepared.named else prepared.cases)
         for label, lacking in never_drawn(case).items()
     }
-    if not undrawn:
-        return cases, {}
-    _report_undrawn(undrawn, segmentations[0].structures)
-    del cases
-    names = [atlas.name for atlas in inputs.atlases]
-    abstaining = {label: [*map(names.index, lacking)] for label, lacking in undrawn.items()}
-    return _load(inputs, segmentations, abstaining, recipe, workers), undrawn
+    if undrawn:
+        _report_undrawn(undrawn, prepared.structures)
+        del prepared
+        prepared = _loaded(inputs, undrawn, recipe, workers)
+    cases, views = _constrained_with_views(prepared.cases, offered, prepared.structures, recipe, workers)
+    given = [] if recipe.method else [case.region.scored(np.empty(0, np.float32)) for case in cases]
+    return replace(prepared, cases=tuple(cases), views=views, given=given)
 
 
 def _constrained_with_views(
@@ -146,15 +125,19 @@ def _constrained_with_views(
 def _within(region: Region, mask: Array | None, workers: Workers) -> Region:
     if mask is None:
         return region
-    kept, counts = mask.ravel()[region.voxels], np.diff(region.starts)
-    votes, codes, starts, voxels, base = workers.together(
-        lambda: region.votes.compress(kept, 0),
-        lambda: region.codes[np.repeat(kept, counts)],
-        lambda: np.append(0, np.cumsum(counts[kept])),
-        lambda: region.voxels[kept],
-        lambda: region.base * mask,
-    )
-    return Region(base, voxels, votes, starts, codes)
+
+    def part(a: int, b: int) -> tuple[Array, ...]:
+        kept, counts = mask.ravel()[region.voxels[a:b]], np.diff(region.starts[a : b + 1])
+        codes = region.codes[region.starts[a] : region.starts[b]][np.repeat(kept, counts)]
+        return (
+            np.append(0, np.cumsum(counts[kept])),
+            region.voxels[a:b][kept],
+            region.votes[a:b].compress(kept, 0),
+            codes,
+        )
+
+    starts, voxels, votes, codes = joined(workers.spans(part, region.voxels.size) or [part(0, 0)])
+    return Region(region.base * mask, voxels, votes, starts, codes)
 
 
 def _report_undrawn(undrawn: Mapping[int, Sequence[str]], structures: Mapping[int, Structure]) -> None:
@@ -194,14 +177,38 @@ def _prepare_probabilities(inputs: Inputs, recipe: Recipe, workers: Workers) -> 
     return Prepared(grid, tuple(cases), structures, False, overlap, cases, given)
 
 
-def _load(
+def _loaded(
+    inputs: Inputs, undrawn: Mapping[int, Sequence[str]], recipe: Recipe, workers: Workers
+) -> Prepared:
+    """A case for each group, as yet without masks or views. The `undrawn` atlases abstain for each label."""
+    atlases, segmentations, left_out = read_labels(inputs, workers)
+    inputs, names = replace(inputs, atlases=atlases), [atlas.name for atlas in atlases]
+    abstaining = {label: [*map(names.index, lacking)] for label, lacking in undrawn.items()}
+    loadings = _stacked(inputs, segmentations, abstaining, recipe, workers)
+    prepared = Prepared(
+        inputs.reference.grid,
+        (),
+        {label: structure for s in segmentations for label, structure in s.structures.items()},
+        segmentations[0].named,
+        next((pair for s in segmentations for pair in overlaps(s)), None) if len(loadings) > 1 else None,
+        (),
+        notes={"structures_left_out": left_out, **({"never_drawn": undrawn} if undrawn else {})},
+        landmarks=segmentations[0].landmarks,
+    )
+    del segmentations  # before the images take their memory
+    if atlases[0].images or "target" in needs(inputs, recipe)[0]:
+        load_images(loadings, inputs.target, workers)
+    return replace(prepared, cases=tuple(loading.finished() for loading in loadings))
+
+
+def _stacked(
     inputs: Inputs,
     segmentations: Sequence[Segmentation],
     undrawn: Mapping[int, Sequence[int]],
     recipe: Recipe,
     workers: Workers,
-) -> list[Case]:
-    """A case for each group. Memory is checked before each of the two large allocations."""
+) -> list[Loading]:
+    """Memory is checked before each of the two large allocations."""
     groups, whole = plan_groups(segmentations, undrawn), inputs.reference.grid
     maps = [[label_map(segmentations[i], group.labels) for i in group.atlases] for group in groups]
     grids = [_work_box(inputs, of_group, recipe) for of_group in maps]
@@ -217,9 +224,7 @@ def _load(
     ]
     disputed = [loading.disputed_voxels() for loading in loadings]
     check_memory(needed_memory(recipe, boxes, disputed, channels, reading, held))
-    if channels or "target" in needs(inputs, recipe)[0]:
-        load_images(loadings, inputs.target, workers)
-    return [loading.finished() for loading in loadings]
+    return loadings
 
 
 def _checked(inputs: Inputs, recipe: Recipe) -> Inputs:

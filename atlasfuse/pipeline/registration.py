@@ -60,11 +60,11 @@ def register_all(
 ) -> list[Registration]:
     """The transform or the fate of every atlas. `select` keeps the most similar after the affine step."""
     everyone = [Registration(atlas, Scan.of(atlas.images, atlas.coverage)) for atlas in atlases]
-    steps = _Steps(target, alignment, Workers(workers.threads // max(len(atlases), 1) or 1))
+    steps = _Steps(target, alignment)
     workers.map(steps.place, everyone, "Searching")
     ranked = _ranked(everyone)
     # If the target lies quite otherwise than its header says, all atlases may agree on a wrong place.
-    if len(ranked) < _QUORUM or replace(steps, workers=workers).place_widely(ranked[0]):
+    if len(ranked) < _QUORUM or steps.place_widely(ranked[0]):
         workers.map(steps.place_widely, [each for each in ranked if not each.retried], "Searching further")
     ranked = _ranked(everyone)
     astray = _compare(target, ranked, workers)
@@ -114,7 +114,6 @@ def other_anatomy(target: Scan, kept: Sequence[Registration], tried: int) -> str
 class _Steps:
     target: Scan
     alignment: Alignment
-    workers: Workers  # for one atlas
 
     def place(self, each: Registration) -> None:
         segmentation = each.atlas.labels.read()
@@ -168,9 +167,7 @@ class _Steps:
 
     def _fit(self, each: Registration, step: object, run: Callable[[Pair], Fit]) -> Fit:
         assert each.zone
-        pair = Pair(
-            self.target, each.bare or each.scan, each.zone, each.guide, each.detail, workers=self.workers
-        )
+        pair = Pair(self.target, each.bare or each.scan, each.zone, each.guide, each.detail)
         fit = remembered(
             self.alignment.work,
             lambda: (self.target.digest, each.digest, each.guide and each.guide.digest, not each.bare, step),

@@ -52,6 +52,11 @@ class Job:
 
 def run(job: Job, recipe: Recipe, *, force: bool = False) -> Result:
     """From the sources to a judged result. Unless `force`, atlases that do not fit raise MisfitError."""
+    with job.workers.as_current():
+        return _run(job, recipe, force)
+
+
+def _run(job: Job, recipe: Recipe, force: bool) -> Result:
     if job.inputs.target or job.inputs.atlases:
         recipe = replace(recipe, unit=unit_of(job.inputs.reference.grid))
     if job.inputs.roi:

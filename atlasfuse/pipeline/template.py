@@ -50,11 +50,11 @@ def template_scan(library: Library) -> Scan:
     return Scan(_frame(library).images[0].grid.canonical(), lambda: image.astype(np.float32))
 
 
-def template_pair(target: Scan, library: Library, workers: Workers | None = None) -> Pair:
+def template_pair(target: Scan, library: Library) -> Pair:
     scan = template_scan(library)
     zone = Zone.of(_frame(library).labels.read(), scan)
     assert zone
-    return Pair(target, scan, zone, workers=workers or Workers(1))
+    return Pair(target, scan, zone)
 
 
 def fit_template(pair: Pair, library: Library, alignment: Alignment) -> Fit:
@@ -85,7 +85,7 @@ def register_library(
     direct = library is None or select or library.facts["template"]["route"] == DIRECT
     if library is None or (direct and "prior" not in library.parts):
         return register_all(target, atlases, alignment, select, workers), None
-    facts, pair = library.facts["template"], template_pair(target, library, workers)
+    facts, pair = library.facts["template"], template_pair(target, library)
     fit = fit_template(pair, library, alignment)
     if fit.similarity <= _OF_USUAL * facts["similarity"] or min(fit.polarities) < SAME:
         log.info("The target is unlike the library's template, so each atlas is registered to it anew.")

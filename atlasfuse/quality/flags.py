@@ -48,7 +48,7 @@ class Judge:
         """Work out, side by side, what the reasons will ask for."""
         self.case.workers.together(
             lambda: self.appearance,
-            lambda: self.used and self._usual_pieces,
+            lambda: self.used and self._usual_counts,
             lambda: (self.agreement, self._cut),
         )
 
@@ -155,7 +155,7 @@ class Judge:
                 break
         if self.overlap[code] < _SHAPE and self.overlap[code] < _SHAPE * self._usual_overlap[code]:
             yield "its shape is unlike the atlases'"
-        if (count := _count(self.pieces, code)) > 1 and count > (usual := _count(self._usual_pieces, code)):
+        if (count := self._piece_counts[code]) > max(usual := self._usual_counts[code], 1):
             yield f"it is in {count} pieces, where the atlases' majority has {usual}"
 
     @cached_property
@@ -163,8 +163,14 @@ class Judge:
         return vote(self.case, weighting="equal").code_map()
 
     @cached_property
-    def _usual_pieces(self) -> Pieces:
-        return self.pieces if np.array_equal(self._majority, self.code_map) else Pieces.of(self._majority)
+    def _piece_counts(self) -> Array:
+        return _counts(self.pieces, self.sizes.size)
+
+    @cached_property
+    def _usual_counts(self) -> Array:
+        if np.array_equal(self._majority, self.code_map):
+            return self._piece_counts
+        return _counts(Pieces.of(self._majority), self.sizes.size)
 
     @cached_property
     def _usual_overlap(self) -> Array:
@@ -188,16 +194,15 @@ class Judge:
 
 def is_outlier(value: float, usual: Array) -> bool:
     """On a logarithmic scale: far outside their spread, beyond their range, and by a factor that matters."""
-    if usual.size < 3:
+    if usual.size < 3 or usual.min() <= value <= usual.max():
         return False
     logs = np.log(usual)
     gap = abs(np.log(value) - np.median(logs))
     deviation = max(1.5 * np.median(np.abs(logs - np.median(logs))), _LEAST_DEVIATION)
-    return bool(
-        gap > max(_DEVIATIONS * deviation, np.log(_VOLUME)) and not usual.min() <= value <= usual.max()
-    )
+    return bool(gap > max(_DEVIATIONS * deviation, np.log(_VOLUME)))
 
 
-def _count(pieces: Pieces, code: int) -> int:
-    sizes = pieces.sizes[pieces.codes == code]
-    return int(np.sum(sizes >= _PIECE * sizes.max(initial=0)))
+def _counts(pieces: Pieces, codes: int) -> Array:
+    """Of each code's pieces that count."""
+    large = pieces.sizes >= _PIECE * pieces.largest(codes)[pieces.codes]
+    return np.bincount(pieces.codes[large], minlength=codes)

@@ -44,6 +44,6 @@ def _centre(judge: Judge, code: int) -> Array:
     """In RAS mm, from the starts of its runs."""
     pieces = judge.pieces
     own = pieces.codes[pieces.owners] == code
-    lengths = np.diff(pieces.starts, append=judge.code_map.size)[own]
-    middles = np.unravel_index(pieces.starts[own] + lengths // 2, judge.code_map.shape)
+    lengths = np.diff(pieces.bounds)[own]
+    middles = np.unravel_index(pieces.bounds[:-1][own] + lengths // 2, judge.code_map.shape)
     return (judge.case.grid.affine @ [*np.average(middles, 1, lengths), 1])[:3]

@@ -169,8 +169,16 @@ def _swapped(codes: Array, others: Array) -> tuple[int, int] | None:
     """Two codes of which each lies on the other's structure, and hardly on its own."""
     both = (codes != 0) & (codes != ABSTAIN) & (others != 0) & (others != ABSTAIN)
     pairs, counts = np.unique(codes[both].astype(int) << 16 | others[both], return_counts=True)
-    count = {divmod(pair, 1 << 16): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True) if n}
-    for a, b in sorted(count, key=count.__getitem__, reverse=True):
-        if min(count[a, b], count.get((b, a), 0)) > 10 * (1 + count.get((a, a), 0) + count.get((b, b), 0)):
-            return min(a, b), max(a, b)
-    return None
+    first, second = np.divmod(pairs, 1 << 16)
+
+    def count(a: Array, b: Array) -> Array:
+        at = np.searchsorted(pairs, a << 16 | b).clip(max=pairs.size - 1)
+        return counts[at] * (pairs[at] == a << 16 | b)
+
+    crossed = np.minimum(counts, count(second, first)) > 10 * (
+        1 + count(first, first) + count(second, second)
+    )
+    if not crossed.any():
+        return None
+    a, b = divmod(int(pairs[np.argmax(counts * crossed)]), 1 << 16)
+    return min(a, b), max(a, b)

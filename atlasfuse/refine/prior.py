@@ -9,6 +9,7 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.masks import dilated, undecided
+from atlasfuse.core.radius import to_four_digits
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.unit import mean_edge
 from atlasfuse.core.volume import Array
@@ -106,8 +107,8 @@ class Prior:
     def described(self, scores: LabelScores, **maps: Callable[[], Array]) -> LabelScores:
         """`scores` with the scales in force, these maps and the contour map."""
         details = {
-            "reach_mm": float(f"{self.reach:.4g}"),
-            "contour_scale_mm": float(f"{self.scale:.4g}"),
+            "reach_mm": to_four_digits(self.reach),
+            "contour_scale_mm": to_four_digits(self.scale),
             "slices_coupled": self.radius[0] > 0,
         }
         return replace(scores, details=details, maps={"contours": self.whole_contour_map, **maps})

@@ -6,7 +6,7 @@ import numpy as np
 
 from atlasfuse.catalog import Recipe
 from atlasfuse.core.case import Case
-from atlasfuse.core.intensity import sample_points, standardise
+from atlasfuse.core.intensity import Quantised, sample_points
 from atlasfuse.core.scores import CODE
 from atlasfuse.core.unit import unit_of
 from atlasfuse.core.volume import Volume
@@ -32,9 +32,12 @@ def sample_prior(
     recipe = Recipe(None, refine="gp", preset=preset, options=options, unit=unit_of(image.grid))
     settings, grid = recipe.settings(recipe.stages[0]), image.grid.canonical()
     target = np.empty((1, *grid.shape), np.int16)
-    scale = standardise(image, grid, sample_points(np.ones(grid.shape, bool)), target[0])[0]
+    quantised = Quantised.of(image, grid, sample_points(np.ones(grid.shape, bool)))
+    quantised.write(target[0])
     nobody = np.empty((0, *grid.shape), CODE)
-    case = Case(grid, np.zeros(1, int), (), nobody, None, target, scale.hounsfield, workers=Workers(threads))
+    case = Case(
+        grid, np.zeros(1, int), (), nobody, None, target, quantised.scale.hounsfield, workers=Workers(threads)
+    )
     prior = Prior(
         case, None, *(settings[name] for name in ("rho", "reach", "contour_scale", "across_slices"))
     )

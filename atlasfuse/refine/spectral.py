@@ -7,8 +7,9 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import LinearOperator, eigsh, splu
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.entries import group_by
 from atlasfuse.core.masks import from_label_maps, label_maps
-from atlasfuse.core.scores import LabelScores, group_by
+from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.refine.covariance import Covariance
 from atlasfuse.refine.prior import Prior

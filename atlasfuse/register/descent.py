@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.register.correlation import add_forces, add_moments, derive
 from atlasfuse.register.filters import Band, filtered, padded, smoothed
-from atlasfuse.register.sampling import Mapping
+from atlasfuse.register.sampling import Mapping, Rows
 from atlasfuse.register.scan import Lattice
 from atlasfuse.register.transform import Transform, all_rows, resample, scaling, widening
 from atlasfuse.register.view import View
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import LANES, aligned, inverse_root, load, multiply_add, splat, store
 from atlasfuse.runtime.jit.types import f32_2d
+from atlasfuse.runtime.workers import Workers
 
 # Standard deviations of smoothing.
 WINDOW = 0.0, 0.4  # in nodes: widens each node's window, at the last level and at the others
@@ -28,6 +30,7 @@ DAMPING = 1.5  # of the typical force: weaker ones take shorter steps
 NOISE = 5e-6  # a variance that means nothing, in images from 0 to 1
 STEPS, WORK = (10, 20), 1.4e6  # as many steps as visit so many voxels, within these bounds
 REACH = 0.13, 8  # a share of the structures' size, but at most so many voxels
+_SLAB, _THINNEST = 100_000, 4  # the voxels that one thread adds up, and the fewest planes
 
 
 class Level:
@@ -66,7 +69,11 @@ class Level:
         self.rows = all_rows(self.to_nodes, lattice.shape)
         self._narrow_rows(stride)
         self.widen = [None, None, Band.of(widening(self.to_nodes, nodes[2], width))]
-        self.halved, self.row = bool(stride[2] == 2), aligned((6, LANES + 2 * nodes[2]))
+        self.halved, planes = bool(stride[2] == 2), max(_SLAB // self.fixed[0, 0].size, _THINNEST)
+        self.slabs = [
+            (first, first + planes, aligned((6, LANES + 2 * nodes[2])))
+            for first in range(0, lattice.shape[0], planes)
+        ]
         # Kept from step to step, for fresh pages would cost more than the sums.
         self.sums, self.pulls = aligned((6, *nodes)), aligned((3, *nodes))
         # Along an axis with a node on every voxel, the window needs the neighbouring nodes.
@@ -102,19 +109,31 @@ class Level:
         for channel in range(len(self.images)):
             terms = self._derive(self._moments(channel, mapping), (1, 0))[1]
             terms = filtered(smoothed(terms, self.window), self.widen)
-            add_forces(
-                self.fixed[channel], self.framed[channel], self.rows, terms, self.halved, self.row, pulls
-            )
+            self._add_up(add_forces, channel, 0, terms, out=pulls)
         return pulls
 
     def _mapping(self, shifts: Array) -> Mapping:
         return Mapping(self.matrix, self.basis, filtered(shifts, self.widen), self.rows)
 
     def _moments(self, channel: int, mapping: Mapping) -> Array:
-        moving = resample(self.images[channel, None], mapping, self.framed[channel, None, 1:-1])[0]
+        resample(self.images[channel, None], mapping, self.framed[channel, None, 1:-1])
         self.sums[...] = 0
-        add_moments(self.fixed[channel], moving, self.rows, self.halved, self.row, self.sums)
+        self._add_up(add_moments, channel, 1, out=self.sums)
         return smoothed(self.sums, self.window)
+
+    def _add_up(
+        self, add: Callable[..., None], channel: int, first_plane: int, *more: Array, out: Array
+    ) -> None:
+        """From voxels to nodes, reading `framed` from this plane on. Slabs that share nodes take turns."""
+
+        def add_slab(slab: tuple[int, int, Array]) -> None:
+            first, stop, scratch = slab
+            fixed, moving = self.fixed[channel, first:stop], self.framed[channel, first + first_plane :]
+            rows = Rows(self.rows.z[first:stop], self.rows.y, self.rows.spans[first:stop])
+            add(fixed, moving, rows, *more, self.halved, scratch, out)
+
+        for turn in range(min(len(self.slabs), 2)):
+            Workers.current().map(add_slab, self.slabs[turn::2])
 
     def _derive(self, sums: Array, gains: tuple[float, float]) -> tuple[float, Array]:
         terms = np.empty_like(sums[:3])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from atlasfuse.runtime.arrays import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import LANES, load, multiply_add, splat, store
 from atlasfuse.runtime.jit.types import f32_2d, f32_3d, i32_2d
+from atlasfuse.runtime.workers import Workers
 
 
 def padded(size: int) -> int:
@@ -80,12 +81,16 @@ def filtered(array: Array, bands: Sequence[Band | None]) -> Array:
         before, after, size = array.shape[:axis], array.shape[axis + 1 :], len(band.reach)
         if after:
             out = np.empty((math.prod(before), size, math.prod(after)), np.float32)
-            _across_rows(array.reshape(len(out), array.shape[axis], -1), band, out)
+            _in_parts(_across_rows, array.reshape(len(out), array.shape[axis], -1), band, out)
         else:
             out = np.empty((math.prod(before), padded(size)), np.float32)
-            _along_rows(array.reshape(len(out), -1), band, out)
+            _in_parts(_along_rows, array.reshape(len(out), -1), band, out)
         array = np.ascontiguousarray(out[:, :size]).reshape(*before, size, *after)
     return array
+
+
+def _in_parts(apply: Callable[[Array, Band, Array], None], array: Array, band: Band, out: Array) -> None:
+    Workers.current().slabs(lambda a, b: apply(array[a:b], band, out[a:b]), array.shape)
 
 
 @kernel

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from atlasfuse.core.layers import label_map, label_sizes, plan_disjoint, present_labels, relabel
+from atlasfuse.core.layers import label_map, plan_disjoint, present_labels, relabel, voxel_counts
 from atlasfuse.core.naming import name_key
 from atlasfuse.core.sides import split_side
 from atlasfuse.core.structures import Atlas, Segmentation, Structure
@@ -90,16 +90,12 @@ def likenesses(atlas: Atlas) -> dict[tuple[int, int], float]:
     for first in (label_map(segmentation, group).on(grid).array for group in groups):
         for second in (label_map(warped, group).on(grid).array for group in groups):
             found |= _compared(first, second, scans[0].spacing / zone.size)
-    sizes = voxel_counts(segmentation)  # as drawn: registration would stretch a spleen over a liver
+    sizes = voxel_counts(segmentation.layers)  # as drawn: registration would stretch a spleen over a liver
     return {
         (a, b): merit
         for (a, b), merit in found.items()
         if max(sizes[a], sizes[b]) <= _LARGEST_RATIO * min(sizes[a], sizes[b])
     }
-
-
-def voxel_counts(segmentation: Segmentation) -> dict[int, int]:
-    return {label: size for layer in segmentation.layers for label, size in label_sizes(layer.array).items()}
 
 
 def _compared(first: Array, second: Array, spacing: Array) -> dict[tuple[int, int], float]:

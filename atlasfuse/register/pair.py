@@ -16,6 +16,7 @@ from atlasfuse.register.scan import Lattice, edge_for
 from atlasfuse.register.search import best_shifts, centred, header_start, poses
 from atlasfuse.register.transform import Transform, mapped_box, scaling, whole
 from atlasfuse.register.view import View
+from atlasfuse.runtime.workers import Workers
 
 # Longer shifts in the trial of a place would let an atlas shrink onto a part of its structures.
 TRIAL = Blocks(across=16, radius=2, stiffness=0.3, reach=0.5)
@@ -52,7 +53,7 @@ class Pair(View):
         framed = centred(self.target, self.atlas)
         if np.linalg.norm((framed - header[1])[:3, 3] * self.atlas.spacing) > self.zone.size / 5:
             starts.append(framed)
-        tried = self.workers.map(lambda matrix: self._match(TRIAL, Transform(matrix)), starts)
+        tried = Workers.current().map(lambda matrix: self._match(TRIAL, Transform(matrix)), starts)
         merits = [matches.score * self._seen(matches.affine(self.target.spacing)) for matches in tried]
         merits[0] *= HEADER_BONUS
         return self._placed(tried[int(np.argmax(merits))])

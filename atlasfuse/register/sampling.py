@@ -171,13 +171,14 @@ def interpolate(
     shape: tuple[int, ...],
     mapping: Mapping,
     extend: bool,
+    planes: tuple[int, int],
     scratch: Scratch,
     out: f32_4d,
 ) -> None:
     """Flat images of this shape, read linearly. Beyond them lies NaN or, with `extend`, their edge."""
     plane, row, _ = strides = _strides(shape)
     shares, pairs = scratch.shares, scratch.pairs
-    for z in range(out.shape[1]):
+    for z in range(planes[0], planes[1]):
         for y in range(out.shape[2]):
             start, stop = mapping.rows.spans[z, y, 0], mapping.rows.spans[z, y, 1]
             if start >= stop:

@@ -6,17 +6,18 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from atlasfuse.core.intensity import AIR, is_hounsfield
 from atlasfuse.core.masks import voxels_in
+from atlasfuse.core.radius import to_four_digits
 from atlasfuse.core.volume import Array, Box, Grid, Source, Volume, grow_box
 from atlasfuse.register.filters import smoothed
 from atlasfuse.register.transform import Transform, cells, scaling, sizes_of, start_of, whole
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d
+from atlasfuse.runtime.lazy import cached_property
 
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -160, 160, 1200), (0, 0.12, 0.8, 1)
@@ -73,7 +74,7 @@ class Scan:
     @cached_property
     def _edges(self) -> Array:
         """In mm, rounded. An axis of a single voxel takes the finest of the others."""
-        edges = np.array([float(f"{edge * _NUDGE:.4g}") for edge in self.grid.spacing])
+        edges = np.array([to_four_digits(edge * _NUDGE) for edge in self.grid.spacing])
         return np.where(self.spatial, edges, edges[self.spatial].min())
 
     @cached_property

@@ -11,6 +11,7 @@ from atlasfuse.register.transform import Transform, mapped_box, scaling, sizes_o
 from atlasfuse.register.view import View
 from atlasfuse.register.zone import Zone
 from atlasfuse.runtime.jit.simd import LANES
+from atlasfuse.runtime.workers import Workers
 
 TURNS = 12  # in the plane of the slices
 SCALES = 0.7, 0.85, 1.2, 1.4
@@ -118,4 +119,4 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
         shift = np.array(np.unravel_index(merit.argmax(), merit.shape)) - beyond
         return float(merit.max()), to_atlas @ scaling(1, -shift) @ np.linalg.inv(lattice.matrix)
 
-    return view.workers.map(best_shift, zip(placed, boxes, strict=True))
+    return Workers.current().map(best_shift, zip(placed, boxes, strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 from atlasfuse.core.volume import Array, Box
 from atlasfuse.register.filters import Band, filtered, interpolation, padded
 from atlasfuse.register.sampling import Mapping, Rows, Scratch, interpolate, mark_within, vote
+from atlasfuse.runtime.workers import Workers
 
 _SLAB_VOXELS = 2_000_000  # labels are resampled so many at a time, to bound the memory
 
@@ -77,8 +78,11 @@ def widening(lattice: Array, nodes: int, width: int) -> Array:
 
 def resample(images: Array, mapping: Mapping, out: Array, *, extend: bool = False) -> Array:
     """Fill the spans of `out` from (C, Z, Y, X) images."""
-    scratch = Scratch.of(mapping.shifts.shape[3])
-    interpolate(images.reshape(len(images), -1), images.shape[1:], mapping, extend, scratch, out)
+    flat, width = images.reshape(len(images), -1), mapping.shifts.shape[3]
+    Workers.current().slabs(
+        lambda *planes: interpolate(flat, images.shape[1:], mapping, extend, planes, Scratch.of(width), out),
+        out.shape[1:],
+    )
     return out
 
 

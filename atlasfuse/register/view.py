@@ -1,6 +1,6 @@
 """What the discrete steps compare: a template from the atlas, and a scene from the target."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from atlasfuse.register.guide import Guide
 from atlasfuse.register.scan import Lattice, Scan
 from atlasfuse.register.transform import Transform
 from atlasfuse.register.zone import Zone
-from atlasfuse.runtime.workers import Workers
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +20,6 @@ class View:
     guide: Guide | None = None
     detail: float = 1  # a factor on the number of voxels across the structures, in block matching
     guidance: float = 0.35  # the weight of the guide, beside 1 for the images
-    workers: Workers = field(default=Workers(1), kw_only=True)  # threads that the search may have to itself
 
     def described(self, transform: Transform | None, lattice: Lattice, *, slopes: bool = False) -> Array:
         """Descriptors on a lattice of the target: the atlas's through `transform`, or else the target's."""

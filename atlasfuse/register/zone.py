@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from atlasfuse.register.scan import Lattice, Scan, edge_for
 from atlasfuse.register.transform import Transform, mapped_box, sizes_of, whole
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d
+from atlasfuse.runtime.lazy import cached_property
 
 _VOXELS = 40_000
 _LEAST_SIZE = 40  # voxels: smaller structures are placed by what lies around them

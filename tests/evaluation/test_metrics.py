@@ -14,7 +14,6 @@ from atlasfuse.core.volume import Grid, Volume
 from atlasfuse.errors import UsageError
 from atlasfuse.evaluate.metrics import measure, measure_arrays
 from atlasfuse.evaluate.nearest import NearestSearch
-from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.evaluate.runs import count_components, paint, runs_per_label
 from atlasfuse.runtime.workers import Workers
 
@@ -149,14 +148,6 @@ def test_storage_order_crops_and_threads_change_nothing(seed, order, flips):
         == expected
     )
     assert measure(segmentation(result), segmentation(truth.on(turned))) == expected
-
-
-@given(seeds)
-def test_dice_per_label_is_the_definition(seed):
-    result, truth = noise(seed, values=(0, 1, 5, 70000)), noise(seed + 1)
-    pairs = {label: (result == label, truth == label) for label in (1, 5, 2035, 70000)}
-    expected = {label: 2 * (a & b).sum() / (a.sum() + b.sum()) for label, (a, b) in pairs.items()}
-    assert dice_per_label(result, truth) == pytest.approx(expected)
 
 
 def test_a_distance_equal_to_the_tolerance_is_within_it_despite_rounding():

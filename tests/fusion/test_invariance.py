@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import blobs, fused, like, probabilities, stack
+from cases import blobs, cut_small, fused, like, probabilities, stack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,6 +42,19 @@ def test_atlas_order_and_threads_change_no_bit(recipe, seed, order):
     assert np.array_equal(probabilities(first, values), probabilities(second, values))
     assert np.allclose(probabilities(first, values).sum(0), 1, atol=1e-5)
     assert np.array_equal(values[probabilities(first, values).argmax(0)], first.labels.array)
+
+
+@every_recipe
+def test_the_size_of_the_pieces_of_work_changes_nothing(recipe, monkeypatch):
+    target, atlases = blobs(5, (24, 18, 9), 6)
+    barred = like(target, np.indices(target.grid.shape).sum(0) % 7 == 0)
+    options = {"exclude": {1: barred}, "mask": like(target, np.indices(target.grid.shape)[0] > 5), **recipe}
+    whole = atlasfuse.fuse(target, atlases, **options)
+    cut_small(monkeypatch)
+    cut = atlasfuse.fuse(target, atlases, threads=3, **options)
+    values = whole.prepared.cases[0].values
+    assert np.allclose(probabilities(whole, values), probabilities(cut, values), atol=1e-4)
+    assert whole.quality == cut.quality
 
 
 @every_recipe

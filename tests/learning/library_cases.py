@@ -1,8 +1,8 @@
 """Small synthetic atlases for libraries."""
 
 import numpy as np
+from cases import dice_per_label
 
-from atlasfuse.evaluate.overlap import dice_per_label
 from atlasfuse.io.volumes import write_volume
 from atlasfuse.jobs.phantom import phantom, phantom_grid
 

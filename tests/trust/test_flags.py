@@ -68,7 +68,9 @@ def test_a_structure_that_falls_apart_is_flagged():
 @given(st.integers(0, 999), st.tuples(*[st.integers(1, 6)] * 3))
 def test_pieces_are_scipys(seed, shape):
     codes = np.random.default_rng(seed).choice(4, shape, p=[0.55, 0.2, 0.15, 0.1]).astype(np.uint16)
-    pieces = Pieces.of(codes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("atlasfuse.runtime.workers._SLAB", seed % 60)
+        pieces = Pieces.of(codes)
     for code in 1, 2, 3:
         theirs, count = ndimage.label(codes == code, np.ones((3, 3, 3)))
         voxels = np.flatnonzero(theirs)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.entries import joined, merged, normalised
 from atlasfuse.core.radius import Radius
-from atlasfuse.core.scores import LabelScores, merged, normalised
+from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import UsageError
 from atlasfuse.fusion.joint.ballot import Ballot, Votes
@@ -62,8 +63,7 @@ def _counted(case: Case, votes: Sequence[Votes]) -> LabelScores:
         )
         rows, codes, totals = map(np.concatenate, zip(*slabs[slab], strict=True))
         starts, codes, totals = merged(stop - first, [(rows - np.int32(first), codes, totals)])
-        return np.diff(starts), codes, normalised(starts, totals)
+        return starts, codes, normalised(starts, totals)
 
-    counts, codes, scores = zip(*case.workers.map(count, sorted(slabs)), strict=True)
-    starts = np.cumsum(np.concatenate([[0], *counts]))
-    return LabelScores(region.base, region.voxels, starts, np.concatenate(codes), np.concatenate(scores))
+    starts, codes, scores = joined(case.workers.map(count, sorted(slabs)))
+    return LabelScores(region.base, region.voxels, starts, codes, scores)

@@ -42,9 +42,7 @@ def regularise(
     field, start = build_field(scores, case, terms)
     chosen = start.winners.copy()
     minimise(field, chosen, case.workers)
-    before, after = case.workers.map(
-        lambda labelling: total_energy(field, labelling), (start.winners, chosen)
-    )
+    before, after = total_energy(field, start.winners), total_energy(field, chosen)
     details = {"energy_before": before, "energy_after": after}
     details |= {"smooth_weight": smooth_weight, "prior_weight": prior_weight}
     conditional = np.empty_like(start.scores)

@@ -1,6 +1,7 @@
 """Eq. 1, term by term. Every pair of neighbours appears in it twice, once from each side."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from atlasfuse.fusion.mrf.field import Field
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import LANES, if_equal, load, multiply_add, splat, total
 from atlasfuse.runtime.jit.types import f32_1d, i64_1d
+from atlasfuse.runtime.workers import Workers
 
 
 @step
@@ -59,10 +61,14 @@ def local_energy(field: Field, chosen: Array, p: int, entry: int) -> float:
     return energy
 
 
+def total_energy(field: Field, chosen: Array) -> float:
+    return sum(Workers.current().spans(partial(_energy, field, chosen), chosen.size), 0.0)
+
+
 @kernel
-def total_energy(field: Field, chosen: i64_1d) -> float:
+def _energy(field: Field, chosen: i64_1d, first: int, stop: int) -> float:
     energy = 0.0
-    for p in range(chosen.size):
+    for p in range(first, stop):
         energy += field.costs[chosen[p]]
         for k in range(field.offsets.size // 2):
             q = neighbor(field, p, k)

@@ -9,17 +9,18 @@ charged to its two nodes in halves instead. That bounds the true change from abo
 the bound lowers the energy. Single changes that the bound hides are made afterwards.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.core.scores import group_by
+from atlasfuse.core.entries import group_by
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.fusion.mrf.energy import local_energy, neighbor, pair_cost
 from atlasfuse.fusion.mrf.field import Field
-from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.types import bool_1d, f64_1d, i32_1d, i32_2d, i64_1d
 from atlasfuse.runtime.workers import Workers
 
@@ -49,18 +50,44 @@ class _Move(NamedTuple):
 def minimise(field: Field, chosen: Array, workers: Workers) -> None:
     """Improve a labelling in place."""
     counts = np.diff(field.starts)
-    node_of = np.repeat(np.arange(counts.size), counts)
-    free = np.flatnonzero(counts[node_of] > 1)
-    offers = [
-        (node_of[entries], entries) for entries in (free[group] for group in group_by(field.codes[free]))
-    ]
-    place_of = np.full(chosen.size, -1, np.int32)
+    node_of = np.repeat(np.arange(counts.size, dtype=np.int32), counts)
+
+    def offer(entries: Array) -> tuple[Array, Array]:
+        nodes = node_of[entries].astype(np.int64)
+        free = counts[nodes] > 1
+        return nodes[free], entries[free]
+
+    offers = [each for each in workers.map(offer, group_by(field.codes)) if each[0].size]
+    rounds, place_of = _rounds(field, offers, workers), np.full(chosen.size, -1, np.int32)
+
+    def move(offered: tuple[Array, Array]) -> float:
+        return expand(field, chosen, *offered, place_of, workers)
+
     gains = []
     for _ in range(_MOST_SWEEPS):
-        gains.append(sum(expand(field, chosen, *offer, place_of, workers) for offer in offers))
+        gains.append(sum(sum(workers.map(move, together)) for together in rounds))
         if gains[-1] <= _ENOUGH * gains[0]:
             break
-    _improve_singly(field, chosen, counts > 1)
+    pending = np.empty(chosen.size, bool)
+    workers.spans(partial(_find_improvable, field, chosen, pending), chosen.size)
+    _improve_singly(field, chosen, pending)
+
+
+def _rounds(
+    field: Field, offers: Sequence[tuple[Array, Array]], workers: Workers
+) -> list[list[tuple[Array, Array]]]:
+    """Offers that are nowhere near each other can be made at once. The others keep their order."""
+
+    def corners(nodes: Array) -> tuple[Array, Array]:
+        places = np.array(np.unravel_index(field.places[nodes], field.shape))
+        return places.min(1), places.max(1)
+
+    low, high = np.reshape(workers.map(corners, [nodes for nodes, _ in offers]), (-1, 2, 3)).swapaxes(0, 1)
+    turns = np.zeros(len(offers), int)
+    for i in range(len(offers)):
+        near = ((low[:i] <= high[i] + 1) & (low[i] <= high[:i] + 1)).all(1)
+        turns[i] = turns[:i][near].max(initial=-1) + 1
+    return [sorted((offers[i] for i in own), key=lambda each: -each[0].size) for own in group_by(turns)]
 
 
 def expand(
@@ -165,6 +192,24 @@ def _prune(move: _Move, pairs: int, hope: f64_1d, renumbered: i32_1d) -> int:
     return count * (move.bonus.size + 1) + pairs
 
 
+@step
+def _best_entry(field: Field, chosen: Array, p: int) -> int:
+    best = own = chosen[p]
+    if field.starts[p + 1] - field.starts[p] > 1:
+        least = local_energy(field, chosen, p, own) - _LEAST_GAIN
+        for entry in range(field.starts[p], field.starts[p + 1]):
+            energy = np.inf if entry == own else local_energy(field, chosen, p, entry)
+            if energy < least:
+                best, least = entry, energy
+    return int(best)
+
+
+@kernel
+def _find_improvable(field: Field, chosen: i64_1d, out: bool_1d, first: int, stop: int) -> None:
+    for p in range(first, stop):
+        out[p] = _best_entry(field, chosen, p) != chosen[p]
+
+
 @kernel
 def _improve_singly(field: Field, chosen: i64_1d, pending: bool_1d) -> None:
     """Give nodes their best label, one at a time, until none gains."""
@@ -175,11 +220,7 @@ def _improve_singly(field: Field, chosen: i64_1d, pending: bool_1d) -> None:
             if not pending[p]:
                 continue
             pending[p], own = False, chosen[p]
-            least = local_energy(field, chosen, p, own) - _LEAST_GAIN
-            for entry in range(field.starts[p], field.starts[p + 1]):
-                energy = np.inf if entry == own else local_energy(field, chosen, p, entry)
-                if energy < least:
-                    chosen[p], least = entry, energy
+            chosen[p] = _best_entry(field, chosen, p)
             if chosen[p] != own:
                 changed = True
                 for k in range(field.offsets.size):

@@ -13,14 +13,15 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.region import votes_at
-from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
+from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, rows_of
 from atlasfuse.core.volume import Array
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.fusion.voting import tally
 from atlasfuse.fusion.weights import weights_at
 from atlasfuse.refine.contours import windowed
 from atlasfuse.runtime.jit.simd import LANES
-from atlasfuse.runtime.jit.types import f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
+from atlasfuse.runtime.jit.types import Triple, f32_1d, f32_2d, i16_1d, i32_1d, i64_1d, u16_1d, u16_2d
+from atlasfuse.runtime.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Field(NamedTuple):
     costs: f32_1d  # (E,) the data term
     places: i64_1d  # (V,) flat indices in `nodes`
     nodes: i32_1d  # the node at each voxel of the case, padded by one voxel; -1 for none
+    shape: Triple  # of that
     offsets: i64_1d  # (K,) from a place to its neighbours
     shares: f32_1d  # (K,) of each neighbour: 1 / K where voxels are cubes and all lie equally far
     prior: float
@@ -59,22 +61,30 @@ def build_field(scores: LabelScores, case: Case, terms: Terms) -> tuple[Field, L
     steps, shares = _neighborhood(case, terms)
     start = _with_fixed_nodes(_candidates(scores, case, terms), steps)
     assert start.costs is not None
-    padded = np.pad(np.zeros(case.shape, bool), 1)
-    padded[1:-1, 1:-1, 1:-1][np.unravel_index(start.voxels, case.shape)] = True
-    places = np.flatnonzero(padded)
-    nodes = np.full(padded.size, -1, np.int32)
-    nodes[places] = np.arange(places.size, dtype=np.int32)
+    shape = tuple(size + 2 for size in case.shape)
+
+    def placed() -> tuple[Array, Array]:
+        listed = np.zeros(case.shape, bool)
+        listed.ravel()[start.voxels] = True
+        places = np.flatnonzero(np.pad(listed, 1))
+        return places, rows_of(places, shape).ravel()
+
+    evidence, smoothing, (places, nodes) = case.workers.together(
+        lambda: _prior_evidence(case, start, terms), lambda: _smoothing(case, start.voxels, terms), placed
+    )
+    costs, offsets = start.costs * np.float32(terms.data), steps @ [shape[1] * shape[2], shape[2], 1]
     field = Field(
         start.starts,
         start.codes,
-        start.costs * np.float32(terms.data),
+        costs,
         places,
         nodes,
-        steps @ np.array(padded.strides),
+        shape,
+        offsets,
         shares,
         terms.prior,
-        *_smoothing(case, start.voxels, terms),
-        *_prior_evidence(case, start, terms),
+        *smoothing,
+        *evidence,
     )
     return field, start
 
@@ -107,7 +117,17 @@ def _with_fixed_nodes(scores: LabelScores, steps: Array) -> LabelScores:
         differs = labels[here] != labels[there]
         is_node[here] |= differs
         is_node[there] |= differs
-    voxels = np.flatnonzero(is_node)
+
+    def slab(first: int, stop: int) -> LabelScores:
+        return _with_nodes(
+            scores.planes(first, stop), labels[first:stop], np.flatnonzero(is_node[first:stop])
+        )
+
+    return LabelScores.stacked(Workers.current().slabs(slab, labels.shape))
+
+
+def _with_nodes(scores: LabelScores, labels: Array, voxels: Array) -> LabelScores:
+    """The voxels where `labels` abstain have their scores, and the others that label alone."""
     codes = labels.ravel()[voxels]
     free = codes == ABSTAIN
     counts = np.ones(voxels.size, np.int64)
@@ -139,9 +159,14 @@ def _prior_evidence(case: Case, nodes: LabelScores, terms: Terms) -> tuple[Array
         return np.empty((0, 0), CODE), np.empty((0, 0), np.float32), np.empty(0, np.float32)
     votes = votes_at(case.codes, nodes.voxels, case.workers)
     weights = weights_at(case, nodes.voxels, votes, "equal" if case.images is None else "local")
-    # However unlike the target, an atlas that alone gives a label must keep eq. 8's ratio defined.
-    np.maximum(weights, np.float32(1e-20), out=weights, where=votes != ABSTAIN)
+    in_vectors = len(votes), math.ceil(votes.shape[1] / LANES) * LANES
+    wide_votes, wide_weights = np.zeros(in_vectors, CODE), np.zeros(in_vectors, np.float32)
+
+    def widen(a: int, b: int) -> None:
+        # However unlike the target, an atlas that alone gives a label must keep eq. 8's ratio defined.
+        np.maximum(weights[a:b], (votes[a:b] != ABSTAIN) * np.float32(1e-20), out=weights[a:b])
+        wide_votes[a:b, : votes.shape[1]], wide_weights[a:b, : votes.shape[1]] = votes[a:b], weights[a:b]
+
+    case.workers.spans(widen, len(votes))
     support = tally(votes, weights, nodes.starts, nodes.codes, case.workers)
-    spare = (0, 0), (0, -votes.shape[1] % LANES)  # whole vectors
-    inverse = np.divide(1, support, out=np.zeros_like(support), where=support > 0)
-    return np.pad(votes, spare), np.pad(weights, spare), inverse
+    return wide_votes, wide_weights, np.divide(1, support, out=np.zeros_like(support), where=support > 0)

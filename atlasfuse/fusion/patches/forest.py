@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
@@ -17,6 +17,7 @@ from atlasfuse.fusion.patches.regions import Entries, axial_patch, gathered, reg
 from atlasfuse.fusion.patches.trees import Problem, class_fractions
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_2d, i16_2d, i32_2d, i64_1d
+from atlasfuse.runtime.lazy import cached_property
 from atlasfuse.runtime.workers import Workers
 
 BLOCK_VOXELS = 10_000
@@ -50,10 +51,6 @@ def random_forest(
     parts = [places_in(wanted, box) for box in region_boxes(wanted)]
     blocks = [block for part in parts for block in _split(part, case.spacing)] if context else parts
     samples = int(np.clip(SAMPLES // max(len(blocks), 1), *TREE_SAMPLES))
-    many = len(blocks) >= 4 * case.workers.threads
-    over_blocks, over_trees = (
-        (case.workers, Workers(1)) if many else (Workers(1, case.workers.progress), case.workers)
-    )
 
     def label(number: int) -> Entries | None:
         places, random = blocks[number], np.random.default_rng([seed, number])
@@ -76,9 +73,8 @@ def random_forest(
         batches = [seeds[start : start + _BATCH] for start in range(0, trees, _BATCH)]
         grow = partial(class_fractions, problem, min(samples, answers.size))
         total = np.zeros((classes.size, places.shape[1]), np.float32)
-        for start in range(0, len(batches), over_trees.threads):  # so that few sums are held at once
-            for fractions in over_trees.map(grow, batches[start : start + over_trees.threads]):
-                total += fractions.T
+        for fractions in case.workers.stream(grow, batches):
+            total += fractions.T
         if context:
             total *= np.bincount(answers)[:, None] ** -BALANCE
         if context and not margin:  # as in voting, a voxel takes only a label that some atlas gives it
@@ -87,7 +83,7 @@ def random_forest(
         kept = np.nonzero(total > _FLOOR * total.sum(0) / classes.size)
         return np.ravel_multi_index(tuple(places), case.shape)[kept[1]], classes[kept[0]], total[kept]
 
-    return gathered(case, [*filter(None, over_blocks.map(label, range(len(blocks)), "Growing forests"))])
+    return gathered(case, [*filter(None, case.workers.map(label, range(len(blocks)), "Growing forests"))])
 
 
 def _split(places: Array, spacing: tuple[float, ...]) -> list[Array]:
@@ -95,7 +91,8 @@ def _split(places: Array, spacing: tuple[float, ...]) -> list[Array]:
     if places.shape[1] <= BLOCK_VOXELS:
         return [places]
     order = np.argsort(places[np.argmax(places.std(1) * spacing)], kind="stable")
-    return [block for half in np.array_split(order, 2) for block in _split(places[:, half], spacing)]
+    halves = Workers.current().map(lambda half: _split(places[:, half], spacing), np.array_split(order, 2))
+    return halves[0] + halves[1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,6 +44,7 @@ def non_local_means(
 
     def label(piece: tuple[Box, Box]) -> Entries:
         tile, box = piece
+        tile = shift_box(bounding_box(wanted[tile]) or (), [side.start for side in tile])
         found = nearest_patches(target, images, case.codes, tile, wanted[tile], patch, reach, box, matches)
         weights = patch_weights(found[0], bandwidth)
         rows, columns = np.nonzero(weights)
@@ -75,5 +76,4 @@ def _tiles(wanted: Array, box: Box) -> list[Box]:
     for side, size in zip(box, TILE, strict=True):
         edges = np.linspace(side.start, side.stop, math.ceil((side.stop - side.start) / size) + 1).astype(int)
         cuts.append([slice(a, b) for a, b in itertools.pairwise(edges.tolist())])
-    used = ((tile, bounding_box(wanted[tile])) for tile in itertools.product(*cuts))
-    return [shift_box(part, [side.start for side in tile]) for tile, part in used if part]
+    return [tile for tile in itertools.product(*cuts) if wanted[tile].any()]

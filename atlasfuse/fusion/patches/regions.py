@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from atlasfuse.core.case import Case
+from atlasfuse.core.entries import concatenated
 from atlasfuse.core.masks import dilated, voxels_in
 from atlasfuse.core.radius import Radius
 from atlasfuse.core.scores import CODE, LabelScores
@@ -17,7 +18,7 @@ Entries = tuple[Array, Array, Array]  # flat voxels, codes and positive scores
 def gathered(case: Case, parts: Sequence[Entries]) -> LabelScores:
     """The scores of all parts of the region; elsewhere, what the atlases agree on."""
     nothing = np.empty(0, np.int64), np.empty(0, CODE), np.empty(0, np.float32)
-    return LabelScores.from_entries(case.region.base, *map(np.concatenate, zip(nothing, *parts, strict=True)))
+    return LabelScores.from_entries(case.region.base, *map(concatenated, zip(nothing, *parts, strict=True)))
 
 
 def axial_patch(case: Case, radius: Radius | None, default: tuple[int, ...]) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ def apply(model: Model, case: Case) -> LabelScores:
     )
     log.info("auto chose %s.", choice)
     scores = follow_contours(correct(evidence, corrector, case), case)
-    scores = supported(favour_dice(scores, case.values.size, case.workers), evidence.start, case)
+    scores = supported(favour_dice(scores, case.values.size), evidence.start, case)
     details: dict[str, Any] = {"auto": choice}
     if corrector:  # only then are the scores probabilities
         expected = expected_overlap(scores.code_map(), scores, case.values.size)[0].round(4)

@@ -20,7 +20,7 @@ from atlasfuse.runtime.workers import Workers
 _CAUTION = 0.7
 
 
-def favour_dice(scores: LabelScores, labels: int, workers: Workers | None = None) -> LabelScores:
+def favour_dice(scores: LabelScores, labels: int) -> LabelScores:
     """The scores, sharpened. Where the rule prefers a runner-up, it is put just ahead of the favourite."""
     dice, sizes, expected_sizes = expected_overlap(scores.code_map(), scores, labels)
     worth, out = 1 / (sizes + expected_sizes + 1), np.empty_like(scores.scores)
@@ -29,7 +29,7 @@ def favour_dice(scores: LabelScores, labels: int, workers: Workers | None = None
     def tilt(a: int, b: int) -> None:
         _tilt(scores.starts[a : b + 1], scores.codes, scores.scores, dice, worth, out)
 
-    (workers or Workers(1)).spans(tilt, scores.voxels.size)
+    Workers.current().spans(tilt, scores.voxels.size)
     return replace(scores, scores=out)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.core.case import Case
-from atlasfuse.core.scores import ranges
+from atlasfuse.core.entries import ranges
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.auto.looks import Looks
 from atlasfuse.learn.auto.network import Examples

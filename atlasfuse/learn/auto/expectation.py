@@ -6,13 +6,20 @@ from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d, f64_2d, i64_1d, u16_1d
+from atlasfuse.runtime.workers import Workers
 
 
 def expected_overlap(labels: Array, belief: LabelScores, count: int) -> tuple[Array, Array, Array]:
     """For each of `count` codes but 0: the Dice of `labels` if `belief` is right, and both sizes."""
-    right, sizes, expected = sums = np.zeros((3, count))
-    scored = belief.base.ravel(), belief.voxels, belief.starts, belief.codes, belief.scores
-    _add_up(labels.ravel(), *scored, sums)
+
+    def add_up(first: int, stop: int) -> Array:
+        sums, own = np.zeros((3, count)), belief.planes(first, stop)
+        _add_up(
+            labels[first:stop].ravel(), own.base.ravel(), own.voxels, own.starts, own.codes, own.scores, sums
+        )
+        return sums
+
+    right, sizes, expected = np.sum(Workers.current().slabs(add_up, labels.shape), 0)
     return 2 * right / np.maximum(sizes + expected, 1e-9), sizes, expected
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from atlasfuse.core.case import Case
 from atlasfuse.core.pieces import Pieces
-from atlasfuse.core.scores import ABSTAIN, LabelScores, ranges
+from atlasfuse.core.scores import ABSTAIN, LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.auto.expectation import expected_overlap
 from atlasfuse.quality.agreement import Agreement
@@ -48,9 +48,7 @@ def _stray(scores: LabelScores, weighed: LabelScores, case: Case) -> Array:
     """The winning entries of the lesser pieces that under half of the atlases reach, weighted or not."""
     pieces = Pieces.of(scores.code_map())
     lesser = (pieces.sizes < pieces.largest(case.values.size)[pieces.codes]) & (pieces.codes > 0)
-    runs = np.flatnonzero(lesser[pieces.owners])
-    lengths = np.diff(pieces.starts, append=scores.base.size)[runs]
-    voxels, owners = ranges(pieces.starts[runs], lengths), np.repeat(pieces.owners[runs], lengths)
+    voxels, owners = pieces.voxels(lesser)
     rows = np.minimum(np.searchsorted(scores.voxels, voxels), scores.voxels.size - 1)
     lesser[owners[scores.voxels[rows] != voxels]] = False  # all agree on a part of it
     rows, owners = rows[lesser[owners]], owners[lesser[owners]]

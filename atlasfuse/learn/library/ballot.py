@@ -11,6 +11,7 @@ from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.types import f32_1d, f64_1d, i64_1d, u16_1d
+from atlasfuse.runtime.workers import Workers
 
 _SUPPORT = 0.3  # the atlases' mean probability in a lesser piece, for it to stay
 _ROUNDS = 3  # since a runner-up that takes over may be no better founded
@@ -27,10 +28,14 @@ def recoded(scores: LabelScores, codes: Array) -> LabelScores:
 
 def dice_by_code(first: Array, second: Array, count: int) -> Array:
     """Of two maps of `count` codes; NaN where neither has the code."""
-    either = np.flatnonzero(first | second)
-    a, b = first.ravel()[either], second.ravel()[either]
-    sizes = np.bincount(a, minlength=count) + np.bincount(b, minlength=count)
-    return 2 * np.bincount(a[a == b], minlength=count) / np.where(sizes, sizes, np.nan)
+
+    def counted(start: int, stop: int) -> list[Array]:
+        either = start + np.flatnonzero(first.ravel()[start:stop] | second.ravel()[start:stop])
+        a, b = first.ravel()[either], second.ravel()[either]
+        return [np.bincount(codes, minlength=count) for codes in (a, b, a[a == b])]
+
+    own, theirs, common = np.sum(Workers.current().slabs(counted, [first.size]), 0)
+    return 2 * common / np.where(own + theirs, own + theirs, np.nan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +58,11 @@ class Ballot:
 
         Each voxel takes those of the structures that claim it, as far as they do.
         """
-        own, other = self.atlases, self.other
-        listed = (own.base != other.base).ravel()
-        listed[own.voxels] = listed[other.voxels] = True
-        voxels = np.flatnonzero(listed)
-        room = own.codes.size + other.codes.size + 2 * voxels.size - own.voxels.size - other.voxels.size
-        starts, codes = np.zeros(voxels.size + 1, np.int64), np.empty(room, CODE)
-        scores, theirs = np.empty((2, room), np.float32)
-        _mix(_flat(own), _flat(other), weights.astype(np.float32), voxels, starts, codes, scores, theirs)
-        entries = slice(0, starts[-1])
-        return self.supported(
-            LabelScores(own.code_map(), voxels, starts, codes[entries], scores[entries].copy())
-        )
+
+        def mix(first: int, stop: int) -> LabelScores:
+            return _mixed(self.atlases.planes(first, stop), self.other.planes(first, stop), weights)
+
+        return self.supported(LabelScores.stacked(Workers.current().slabs(mix, self.atlases.base.shape)))
 
     def supported(self, scores: LabelScores) -> LabelScores:
         """Without the pieces that the atlases rule out."""
@@ -84,14 +82,31 @@ class Ballot:
         A structure's main piece is the one that the atlases back most, however large another is.
         """
         pieces = Pieces.of(code_map)
-        bounds, backing = np.append(pieces.starts, code_map.size), np.zeros(pieces.sizes.size)
-        _back(_flat(self.atlases), bounds, pieces.owners, pieces.codes, backing)
+        of_runs = np.zeros(pieces.owners.size)
+        atlases = _flat(self.atlases)
+
+        def back(a: int, b: int) -> None:
+            row = int(np.searchsorted(atlases.voxels, pieces.bounds[a]))
+            _back(atlases, row, pieces.bounds[a : b + 1], pieces.codes[pieces.owners[a:b]], of_runs[a:b])
+
+        Workers.current().spans(back, of_runs.size)
+        backing = np.bincount(pieces.owners, of_runs)
         most = np.zeros(self.count)
         np.maximum.at(most, pieces.codes, backing)
         weak = (backing < most[pieces.codes]) & (backing < _SUPPORT * pieces.sizes)
-        runs = np.flatnonzero(((weak | (backing < 1e-3)) & (pieces.codes > 0))[pieces.owners])
-        lengths = bounds[runs + 1] - bounds[runs]
-        return np.arange(lengths.sum()) + np.repeat(bounds[runs + 1] - np.cumsum(lengths), lengths)
+        return pieces.voxels((weak | (backing < 1e-3)) & (pieces.codes > 0))[0]
+
+
+def _mixed(own: LabelScores, other: LabelScores, weights: Array) -> LabelScores:
+    listed = (own.base != other.base).ravel()
+    listed[own.voxels] = listed[other.voxels] = True
+    voxels = np.flatnonzero(listed)
+    room = own.codes.size + other.codes.size + 2 * voxels.size - own.voxels.size - other.voxels.size
+    starts, codes = np.zeros(voxels.size + 1, np.int64), np.empty(room, CODE)
+    scores, theirs = np.empty((2, room), np.float32)
+    _mix(_flat(own), _flat(other), weights.astype(np.float32), voxels, starts, codes, scores, theirs)
+    entries = slice(0, starts[-1])
+    return LabelScores(own.code_map(), voxels, starts, codes[entries], scores[entries])
 
 
 class _Flat(NamedTuple):
@@ -153,11 +168,10 @@ def _mix(
 
 
 @kernel
-def _back(atlases: _Flat, bounds: i64_1d, owners: i64_1d, codes: u16_1d, backing: f64_1d) -> None:
-    """Adds up, over the runs of each piece of a structure, the probability that the atlases give it."""
-    row = 0
-    for run in range(owners.size):
-        code, total = codes[owners[run]], 0.0
+def _back(atlases: _Flat, row: int, bounds: i64_1d, codes: u16_1d, backing: f64_1d) -> None:
+    """Adds up, over each run of a structure, the probability that the atlases give it from this row on."""
+    for run in range(codes.size):
+        code, total = codes[run], 0.0
         for voxel in range(bounds[run], bounds[run + 1] if code else 0):
             while row < atlases.voxels.size and atlases.voxels[row] < voxel:
                 row += 1
@@ -165,4 +179,4 @@ def _back(atlases: _Flat, bounds: i64_1d, owners: i64_1d, codes: u16_1d, backing
             for entry in range(first, stop):
                 found, score = _entry(atlases, voxel, entry, stop)
                 total += score * (found == code)
-        backing[owners[run]] += total
+        backing[run] = total

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from atlasfuse.core.case import Case
-from atlasfuse.core.scores import LabelScores, normalised
+from atlasfuse.core.entries import normalised
+from atlasfuse.core.layers import labels_in
+from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Array, Grid
 from atlasfuse.fusion.constraints import constrain
 from atlasfuse.learn.auto.decision import favour_dice
@@ -69,8 +71,8 @@ class Panel:
         scores = mix = self.mixed(weights)
         if mix is not self.atlases and mix.voxels.size:
             # The atlases have judged whether each structure is there at all, which a network cannot.
-            there = np.bincount(self.atlases.code_map().ravel(), minlength=weights.size) > 0
+            there = np.isin(np.arange(weights.size), [0, *labels_in(self.atlases.code_map())])
             likely = mix.keeping((mix.scores > _HOPELESS) & there[mix.codes])
-            scores = favour_dice(likely, self.case.values.size, self.case.workers)
+            scores = favour_dice(likely, self.case.values.size)
             scores = constrain(self.ballots[0].supported(scores), self.case)
         return scores, expected_overlap(scores.code_map(), mix, self.case.values.size)[0]

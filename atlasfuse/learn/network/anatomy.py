@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasfuse.core.scores import ABSTAIN, group_by
+from atlasfuse.core.entries import group_by
+from atlasfuse.core.scores import ABSTAIN
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.network.scans import Scan, signal_range, spacing_of
 

@@ -10,10 +10,11 @@ from atlasfuse.learn.network.bands import LEAST, Band, Between, interpolated
 from atlasfuse.learn.network.layers import Slices, framed
 from atlasfuse.learn.network.model import Model, Plan
 from atlasfuse.learn.network.prior import MOST, Prior, odds
-from atlasfuse.learn.network.scans import Image, neighbours
+from atlasfuse.learn.network.scans import Image, neighbours, points_of
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import LANES, load, multiply_add, splat, store, total
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_3d, f64_1d, u16_3d
+from atlasfuse.runtime.workers import Workers
 
 _PROBED = 3  # of the network's voxels between two probes; the prior blurs any structure wider than that
 
@@ -21,7 +22,7 @@ _PROBED = 3  # of the network's voxels between two probes; the prior blurs any s
 def reach(prior: Prior, image: Image, plan: Plan) -> list[slice]:
     """The scan's voxels, along the network's axes, beyond which the prior has only background."""
     steps = _PROBED * image.stride
-    points = _points([np.arange(0, size, step) for size, step in zip(image.shape, steps, strict=True)])
+    points = points_of([np.arange(0, size, step) for size, step in zip(image.shape, steps, strict=True)])
     found = np.any(
         [prior.at(points, plan.axes, group).codes.any(-1) for group in range(len(plan.classes))], 0
     )
@@ -31,15 +32,18 @@ def reach(prior: Prior, image: Image, plan: Plan) -> list[slice]:
     ]
 
 
-def hints(model: Model, prior: Prior, lattice: Sequence[Array]) -> Slices:
+def hints(model: Model, prior: Prior, lattice: Sequence[Array], workers: Workers) -> Slices:
     """What the prior adds to each slice of the second level."""
     plan = model.plan
     slices, rows, columns = (axis[::n] for axis, n in zip(lattice, plan.levels[1].enter.stride, strict=True))
-    for z in slices:
-        plane, points = framed(rows.size, columns.size, plan.widths[1]), _points([[z], rows, columns])[:, 0]
+
+    def hint(z: float) -> Array:
+        plane, points = framed(rows.size, columns.size, plan.widths[1]), points_of([[z], rows, columns])[:, 0]
         for group in range(len(plan.classes)):
             _embed(*prior.at(points, plan.axes, group), model.weights[f"hint{group}.matrix"], plane)
-        yield plane
+        return plane
+
+    return workers.stream(hint, slices)
 
 
 class Chooser:
@@ -59,16 +63,12 @@ class Chooser:
         assert self.head[0].shape[1] == LANES
 
     def __call__(self, planes: Between, z: int, rows: slice, out: Band) -> int:
-        points = _points([self.voxels[0][z, None], self.voxels[1][rows], self.voxels[2]])[:, 0]
+        points = points_of([self.voxels[0][z, None], self.voxels[1][rows], self.voxels[2]])[:, 0]
         codes, shares = self.prior.at(points, self.axes, self.group)
         logits = np.empty(MOST, np.float32)
         return _choose(
             planes, self.places[1][rows], self.places[2], codes, odds(shares), *self.head, logits, out
         )
-
-
-def _points(axes: Sequence[Array | list[float]]) -> Array:
-    return np.array(np.meshgrid(*axes, indexing="ij", copy=False), np.float32)
 
 
 @kernel

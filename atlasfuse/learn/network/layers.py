@@ -70,7 +70,7 @@ def features(model: Model, slices: Slices, workers: Workers, hints: Slices | Non
     level, *below = model.plan.levels[number:]
     slices = _convolved(model, level.enter, slices, workers)
     if hints and number == 1:
-        slices = (np.add(plane, hint, out=plane) for plane, hint in zip(slices, hints, strict=True))
+        slices = workers.stream(lambda pair: np.add(*pair, out=pair[0]), zip(slices, hints, strict=True))
     slices = _convolved(model, level.encode, slices, workers)
     if below:
         skips: deque[Array] = deque()
@@ -88,25 +88,31 @@ def _remembered(slices: Slices, memory: deque[Array]) -> Slices:
 def _convolved(model: Model, layer: Convolution, slices: Slices, workers: Workers) -> Slices:
     apply = Filter(*folded(model.weights, layer.name), floor=0)
     ends = [None] * (layer.depth // 2)
-    window: deque[Array | None] = deque(maxlen=layer.depth)
-    for first, plane in enumerate(itertools.chain(ends, slices, ends), 1 - layer.depth):
-        window.append(plane)
-        if first >= 0 and first % layer.stride[0] == 0:
-            yield apply(window, workers, layer.stride[1])
+
+    def windows() -> Iterator[list[Array | None]]:
+        window: deque[Array | None] = deque(maxlen=layer.depth)
+        for first, plane in enumerate(itertools.chain(ends, slices, ends), 1 - layer.depth):
+            window.append(plane)
+            if first >= 0 and first % layer.stride[0] == 0:
+                yield list(window)
+
+    return workers.stream(lambda window: apply(window, workers, layer.stride[1]), windows())
 
 
 def _risen(model: Model, level: Level, lower: Slices, skips: deque[Array], workers: Workers) -> Slices:
     """The skipped slices plus the transposed convolution of the lower ones."""
     kernels = model.weights[f"{level.rise}.kernel"].transpose(2, 3, 4, 1, 0)
     filters = [Filter(each.reshape(-1, level.enter.outputs, 1, 1, 1)) for each in kernels]
-    for plane in lower:
-        for apply in filters:
-            quarters = inside(apply([plane], workers))
-            out = skips.popleft().copy()  # the level below may still be reading it
-            for row, half in enumerate(np.split(quarters, 2, axis=2)):
-                pairs = inside(out)[row::2].reshape(half.shape)
-                pairs += half
-            yield out
+
+    def rise(item: tuple[Filter, Array, Array]) -> Array:
+        apply, plane, skipped = item
+        out = skipped.copy()  # the level below may still be reading it
+        for row, half in enumerate(np.split(inside(apply([plane], workers)), 2, axis=2)):
+            pairs = inside(out)[row::2].reshape(half.shape)
+            pairs += half
+        return out
+
+    return workers.stream(rise, ((apply, plane, skips.popleft()) for plane in lower for apply in filters))
 
 
 @step

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.core.scores import ABSTAIN, CODE, group_by
+from atlasfuse.core.entries import group_by
+from atlasfuse.core.scores import ABSTAIN, CODE
 from atlasfuse.core.volume import Array, bounding_box, grow_box
 from atlasfuse.learn.network.model import Plan
 from atlasfuse.learn.network.prior import Prior

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from atlasfuse.core.intensity import is_hounsfield
+from atlasfuse.core.radius import to_four_digits
 from atlasfuse.core.volume import Array
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.learn.network.anatomy import Anatomy, typical
@@ -56,7 +57,7 @@ def plan(
             for channel in zip(*(scan.channels for scan in scans), strict=True)
         ),
         axes=tuple(axes),
-        spacing=tuple(float(f"{edge:.4g}") for edge in spacing),
+        spacing=tuple(to_four_digits(edge) for edge in spacing),
         thick=thick,
         patch=(),
         widths=_WIDTHS[: len(depths)],

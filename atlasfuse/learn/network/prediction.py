@@ -1,11 +1,13 @@
 """Applies a trained network to a scan, and lists each voxel's few likely labels."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
+from atlasfuse.core.entries import concatenated
 from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.volume import Array, Box, Volume
 from atlasfuse.learn.network import guided
@@ -13,7 +15,7 @@ from atlasfuse.learn.network.bands import LEAST, Band, Between, Lister, interpol
 from atlasfuse.learn.network.layers import Filter, Slices, features, framed, inside
 from atlasfuse.learn.network.model import Model
 from atlasfuse.learn.network.prior import MOST, Prior
-from atlasfuse.learn.network.scans import Image, neighbours
+from atlasfuse.learn.network.scans import Image, neighbours, points_of
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import LANES, largest, less, load, splat, store
 from atlasfuse.runtime.jit.types import f32_2d, f64_1d
@@ -44,9 +46,10 @@ def predict(
     listers: Sequence[Lister]
     logits: Iterator[list[Array]]
     if prior:
-        hints = guided.hints(model, prior, lattice)
+        hints = guided.hints(model, prior, lattice, workers)
         logits = (
-            [plane] * len(plan.classes) for plane in features(model, _slices(image, lattice), workers, hints)
+            [plane] * len(plan.classes)
+            for plane in features(model, _slices(image, lattice, workers), workers, hints)
         )
         listers = [guided.Chooser(model, prior, group, voxels, places) for group in range(len(plan.classes))]
     else:
@@ -55,16 +58,25 @@ def predict(
             [partial(_listed, places)] * len(plan.classes),
         )
     listings = [_Listing([axis.size for axis in places], lister) for lister in listers]
-    window, reached = [next(logits)] * 2, 0
-    for z, place in enumerate(places[0]):
-        below, above, weight = neighbours(place, lattice[0].size)
-        while reached < (above if weight else below):
-            window, reached = [window[1], next(logits)], reached + 1
-        for listing, lower, upper in zip(listings, window[below == reached], window[1], strict=True):
+
+    def windows() -> Iterator[tuple[int, list[Array], list[Array], float]]:
+        window, reached = [next(logits)] * 2, 0
+        for z, place in enumerate(places[0]):
+            below, above, weight = neighbours(place, lattice[0].size)
+            while reached < (above if weight else below):
+                window, reached = [window[1], next(logits)], reached + 1
+            yield z, window[below == reached], window[1], weight
+
+    def list_slice(window: tuple[int, list[Array], list[Array], float]) -> int:
+        z, lowers, uppers, weight = window
+        for listing, lower, upper in zip(listings, lowers, uppers, strict=True):
             listing.add(z, lower, upper, weight, workers)
+        return z
+
+    for z in workers.stream(list_slice, windows()):
         if workers.progress:
             workers.progress("network", z + 1, places[0].size)
-    return [listing.scores(plan.axes, workers) for listing in listings]
+    return [listing.scores(plan.axes) for listing in listings]
 
 
 def _axis(covered: slice, size: int, stride: float, unit: int, context: int) -> Array:
@@ -81,32 +93,34 @@ def _axis(covered: slice, size: int, stride: float, unit: int, context: int) -> 
     return origin + np.arange(first, stop) * stride
 
 
-def _slices(image: Image, lattice: Sequence[Array]) -> Slices:
-    points = np.array(np.meshgrid([0], *lattice[1:], indexing="ij"), np.float32)[:, 0]
-    for z in lattice[0]:
-        points[0] = z
-        values = np.moveaxis(image.at(points), 0, -1)
+def _slices(image: Image, lattice: Sequence[Array], workers: Workers) -> Slices:
+    def read(z: float) -> Array:
+        values = np.moveaxis(image.at(points_of([[z], *lattice[1:]])[:, 0]), 0, -1)
         plane = framed(*values.shape)
         inside(plane)[...] = values
-        yield plane
+        return plane
+
+    return workers.stream(read, lattice[0])
 
 
 def _logits(model: Model, image: Image, lattice: Sequence[Array], workers: Workers) -> Iterator[list[Array]]:
     """For each of the network's slices, each group's logits."""
     plan, weights = model.plan, model.weights
     heads = [(weights[f"head{g}.matrix"], weights[f"head{g}.bias"]) for g in range(len(plan.classes))]
-    slices = features(model, _slices(image, lattice), workers, None)
+    slices = features(model, _slices(image, lattice, workers), workers, None)
     axis, small = plan.axes.index(2), math.prod(map(len, lattice)) <= _MIRRORED
     # Slices come in one order, so the mirror must lie within them.
     if plan.mirror and axis and small and all(all(pairs[1:]) for pairs in plan.mirror):
         flipped = [points[::-1] if own == axis else points for own, points in enumerate(lattice)]
-        slices = _side_by_side(slices, features(model, _slices(image, flipped), workers, None), axis - 1)
+        slices = _side_by_side(
+            slices, features(model, _slices(image, flipped, workers), workers, None), axis - 1
+        )
         heads = [
             (np.hstack([matrix, matrix[list(pairs)]]) / 2, (bias + bias[list(pairs)]) / 2)
             for (matrix, bias), pairs in zip(heads, plan.mirror, strict=True)
         ]
     filters = [Filter(matrix[..., None, None, None], bias) for matrix, bias in heads]
-    return ([apply([plane], workers) for apply in filters] for plane in slices)
+    return workers.stream(lambda plane: [apply([plane], workers) for apply in filters], slices)
 
 
 def _side_by_side(plain: Slices, mirrored: Slices, axis: int) -> Slices:
@@ -120,7 +134,7 @@ class _Listing:
 
     def __init__(self, shape: Sequence[int], lister: Lister) -> None:
         self.base, self.counts, self.lister = np.empty(shape, CODE), np.empty(shape, np.uint8), lister
-        self.entries: list[tuple[Array, Array]] = []
+        self.entries: list[list[tuple[Array, Array]]] = [[]] * shape[0]  # of each slice's bands
 
     def add(self, z: int, lower: Array, upper: Array, weight: float, workers: Workers) -> None:
         def band(first: int, stop: int) -> tuple[Array, Array]:
@@ -129,17 +143,17 @@ class _Listing:
             used = self.lister(Between(lower, upper, weight, inside(lower).shape), z, slice(first, stop), out)
             return out.codes[:used].copy(), out.scores[:used].copy()
 
-        self.entries += workers.spans(band, self.base.shape[1], _BAND // self.base.shape[2] + 1)
+        self.entries[z] = workers.spans(band, self.base.shape[1], _BAND // self.base.shape[2] + 1)
 
-    def scores(self, axes: Sequence[int], workers: Workers) -> LabelScores:
+    def scores(self, axes: Sequence[int]) -> LabelScores:
         base = np.ascontiguousarray(self.base.transpose(np.argsort(axes)))
         voxels = np.flatnonzero(self.counts.transpose(np.argsort(axes)))
         places = np.unravel_index(voxels, base.shape)
         listed = np.ravel_multi_index([places[axis] for axis in axes], self.base.shape)
         order = np.argsort(listed, kind="stable").astype(np.int32)
         rows = np.repeat(order, self.counts.ravel()[listed[order]])
-        codes, scores = map(np.concatenate, zip(*self.entries, strict=True))
-        return LabelScores.from_parts(base, voxels, [(rows, codes, scores)], workers)
+        codes, scores = map(concatenated, zip(*itertools.chain(*self.entries), strict=True))
+        return LabelScores.from_parts(base, voxels, [(rows, codes, scores)])
 
 
 def _listed(places: Sequence[Array], planes: Between, _: int, rows: slice, out: Band) -> int:

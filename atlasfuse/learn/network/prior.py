@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atlasfuse.core.scores import CODE, LabelScores, merged, normalised
+from atlasfuse.core.entries import joined, merged, normalised
+from atlasfuse.core.scores import CODE, LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.learn.network.scans import neighbours
 from atlasfuse.register.transform import Transform, cells, mapped
 from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f32_4d, f64_2d, i32_1d, u16_1d, u16_2d
+from atlasfuse.runtime.workers import Workers
 
 MOST = 8  # candidates at a point
 _RARE = 0.003  # the share that a label counts as having where no atlas puts it
@@ -75,36 +77,49 @@ class Prior:
         goes to whatever else this prior has there, for they may be of only some structures.
         """
         shape, to_scan = -(-np.array(scores.base.shape) // cell), cells(cell, corner)
-        own = self.at(mapped(to_scan, np.indices(shape, np.float32).reshape(3, -1)), (0, 1, 2), 0)
-        places = (
-            np.arange(size, dtype=np.int32) // n
-            for size, n in zip(scores.base.shape, cell.tolist(), strict=True)
+
+        def slab(first: int, stop: int) -> list[Array]:
+            places = np.indices((stop - first, *shape[1:]), np.float32).reshape(3, -1)
+            places[0] += first
+            own = self.at(mapped(to_scan, places), (0, 1, 2), 0)
+            return _halves(own, scores.planes(first * cell[0], stop * cell[0]), codes, cell)
+
+        starts, listed, held = joined(
+            Workers.current().slabs(slab, [shape[0], cell[0], *scores.base.shape[1:]])
         )
-        owners = np.ravel_multi_index(np.ix_(*places), shape).astype(np.int32).ravel()
-        sure = scores.base.ravel().copy()
-        sure[scores.voxels] = 0
-        inside, listed = np.flatnonzero(sure), np.flatnonzero(scores.codes)
-        parts = [
-            (owners[inside], codes[sure[inside]], np.ones(inside.size, np.float32)),
-            (owners[scores.voxels[scores.rows[listed]]], codes[scores.codes[listed]], scores.scores[listed]),
-        ]
-        sizes, every = np.bincount(owners), np.arange(shape.prod(), dtype=np.int32)
-        rest = np.maximum(sizes - sum(np.bincount(rows, held, sizes.size) for rows, _, held in parts), 0)
-        rows, slots = np.nonzero(own.shares)
-        listed, shares = own.codes[rows, slots], own.shares[rows, slots]
-        others = shares * ((listed == 0) | ~np.isin(listed, codes))
-        room = np.bincount(rows, others, sizes.size)
-        weights = shares * sizes[rows] + others * (rest / np.maximum(room, 1e-30))[rows]
-        parts.append((every[rows], listed, weights.astype(np.float32)))
-        empty = every[(room == 0) & (rest > 0)]
-        parts.append((empty, np.zeros(empty.size, CODE), rest[empty].astype(np.float32)))
-        starts, listed, held = merged(every.size, parts)
         table: dict[str, Array] = {
             "starts0": starts.astype(np.int32),
             "codes0": listed,
             "shares0": normalised(starts, held),
         }
         return Prior({"to_cells": np.linalg.inv(to_scan), "shape": shape, **table}, Transform(np.eye(4)))
+
+
+def _halves(own: Candidates, scores: LabelScores, codes: Array, cell: Array) -> list[Array]:
+    """The starts, codes and weights of the cells that cover some scores, as in `Prior.joined`."""
+    shape = -(-np.array(scores.base.shape) // cell)
+    places = (
+        np.arange(size, dtype=np.int32) // n for size, n in zip(scores.base.shape, cell.tolist(), strict=True)
+    )
+    owners = np.ravel_multi_index(np.ix_(*places), shape).astype(np.int32).ravel()
+    sure = scores.base.ravel().copy()
+    sure[scores.voxels] = 0
+    inside, listed = np.flatnonzero(sure), np.flatnonzero(scores.codes)
+    parts = [
+        (owners[inside], codes[sure[inside]], np.ones(inside.size, np.float32)),
+        (owners[scores.voxels[scores.rows[listed]]], codes[scores.codes[listed]], scores.scores[listed]),
+    ]
+    sizes, every = np.bincount(owners), np.arange(shape.prod(), dtype=np.int32)
+    rest = np.maximum(sizes - sum(np.bincount(rows, held, sizes.size) for rows, _, held in parts), 0)
+    rows, slots = np.nonzero(own.shares)
+    listed, shares = own.codes[rows, slots], own.shares[rows, slots]
+    others = shares * ((listed == 0) | ~np.isin(listed, codes))
+    room = np.bincount(rows, others, sizes.size)
+    weights = shares * sizes[rows] + others * (rest / np.maximum(room, 1e-30))[rows]
+    parts.append((every[rows], listed, weights.astype(np.float32)))
+    empty = every[(room == 0) & (rest > 0)]
+    parts.append((empty, np.zeros(empty.size, CODE), rest[empty].astype(np.float32)))
+    return merged(every.size, parts)
 
 
 def odds(shares: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasfuse.core.intensity import AIR
+from atlasfuse.core.radius import to_four_digits
 from atlasfuse.core.scores import CODE
 from atlasfuse.core.volume import Array, Grid, Volume
 from atlasfuse.errors import AtlasfuseError
@@ -41,8 +42,8 @@ class Scan:
 
 
 def spacing_of(grid: Grid, axes: Sequence[int] = (0, 1, 2)) -> Array:
-    """In mm, rounded so that the precision of a file's header changes no result."""
-    return np.array([float(f"{grid.spacing[axis]:.4g}") for axis in axes])
+    """In mm, rounded."""
+    return np.array([to_four_digits(grid.spacing[axis]) for axis in axes])
 
 
 class Image:
@@ -74,6 +75,11 @@ class Image:
         for channel, out in zip(self._channels, values, strict=True):
             _interpolate(channel, places, out)
         return values.reshape(-1, *points.shape[1:])
+
+
+def points_of(axes: Sequence[Array | list[float]]) -> Array:
+    """(3, Z, Y, X) all combinations of the places along three axes."""
+    return np.array(np.meshgrid(*axes, indexing="ij", copy=False), np.float32)
 
 
 def signal_range(array: Array) -> tuple[float, float]:
