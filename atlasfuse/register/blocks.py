@@ -10,7 +10,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.register.filters import smoothed
-from atlasfuse.register.matching import BARRED, LEVELS, STRETCH, correlate, in_bytes, propagate
+from atlasfuse.register.matching import BARRED, STRETCH, correlate, cut_blocks, in_bytes, propagate
 from atlasfuse.register.scan import Lattice
 from atlasfuse.register.transform import Transform, cells, mapped, per_axis, scaling
 from atlasfuse.register.view import View
@@ -103,19 +103,23 @@ def block_scores(template: Array, scene: Array, sides: Array, radii: Array) -> A
 
     The result is (blocks along z, y, x, shifts along z, y, LANES); only the first 2 radii[2] + 1 lanes count.
     """
-
-    def offsets(counts: Iterable[int], steps: Iterable[int] = (1, 1, 1)) -> Array:
-        z, y, x = (np.arange(count) * step for count, step in zip(counts, steps, strict=True))
-        return ((z[:, None, None] * scene.shape[2] + y[:, None]) * scene.shape[3] + x).ravel()
-
     counts, spans = template.shape[1:] // sides, 2 * radii[:2] + 1
-    split = template.reshape(-1, *np.stack([counts, sides], 1).ravel()).transpose(1, 3, 5, 0, 2, 4, 6)
-    weights = np.divide(split, LEVELS, order="C").reshape(counts.prod(), -1)
-    taps = (np.arange(len(scene))[:, None] * scene[0].size + offsets(sides)).ravel()
+    own, (origins, taps) = (_places(each.shape, sides, counts) for each in (template, scene))
+    weights = np.empty((origins.size, taps.size), np.float32)
+    cut_blocks(template.ravel(), *own, weights)
     scores = np.empty((len(weights), spans.prod(), LANES), np.float32)
-    flat = np.append(in_bytes(scene), np.zeros(LANES, np.int8))
-    correlate(flat, offsets(counts, sides), taps, weights, offsets([*spans, 1]), scores)
+    correlate(in_bytes(scene), origins, taps, weights, _offsets(scene.shape, (1, *spans, 1)), scores)
     return scores.reshape(*counts, *spans, LANES)
+
+
+def _places(shape: tuple[int, ...], sides: Array, counts: Array) -> tuple[Array, Array]:
+    """In a flat stack of this shape: where each block starts, and its values from there."""
+    return _offsets(shape, (1, *counts), (1, *sides)), _offsets(shape, (shape[0], *sides))
+
+
+def _offsets(shape: tuple[int, ...], counts: Iterable[int], steps: Iterable[int] = (1, 1, 1, 1)) -> Array:
+    c, z, y, x = (np.arange(0, count * step, step) for count, step in zip(counts, steps, strict=True))
+    return (((c[:, None] * shape[1] + z)[..., None] * shape[2] + y)[..., None] * shape[3] + x).ravel()
 
 
 def agreed_shifts(scores: Array, radii: Array, anchors: Array, penalties: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from atlasfuse.core.volume import Array
 from atlasfuse.register.correlation import add_forces, add_moments, derive
-from atlasfuse.register.filters import Band, filtered, padded, smoothed
+from atlasfuse.register.filters import filtered, padded, smoothed
 from atlasfuse.register.sampling import Mapping, Rows
 from atlasfuse.register.scan import Lattice
 from atlasfuse.register.transform import Transform, all_rows, resample, scaling, widening
@@ -68,7 +68,7 @@ class Level:
         self.basis = self.matrix[:3, :3] * stride
         self.rows = all_rows(self.to_nodes, lattice.shape)
         self._narrow_rows(stride)
-        self.widen = [None, None, Band.of(widening(self.to_nodes, nodes[2], width))]
+        self.widen = [None, None, widening(self.to_nodes, nodes[2], width)]
         self.halved, planes = bool(stride[2] == 2), max(_SLAB // self.fixed[0, 0].size, _THINNEST)
         self.slabs = [
             (first, first + planes, aligned((6, LANES + 2 * nodes[2])))

@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from atlasfuse.register.filters import padded, smoothed
+from atlasfuse.register.filters import bells, filter_flat, padded
 from atlasfuse.register.scan import Lattice
 from atlasfuse.runtime.arrays import Array
-from atlasfuse.runtime.jit import kernel, step
+from atlasfuse.runtime.jit import kernel, step, summing_kernel
 from atlasfuse.runtime.jit.simd import LANES, Vector, if_equal, inverse_root, load, multiply_add, splat, store
-from atlasfuse.runtime.jit.types import f32_1d, f32_2d
+from atlasfuse.runtime.jit.types import f32_1d, f32_2d, f64_1d
 
 PAIRS = 12
 PATCH = 0.6  # the standard deviation of the patches that are compared, in voxels
@@ -33,29 +33,40 @@ def describe(images: Array, lattice: Lattice, *, slopes: bool = False) -> Array:
     size, plane = math.prod(shape), math.prod(shape[1:])
     framed = np.full(padded(size) + 2 * plane, np.nan, np.float32)
     out = np.empty(((PAIRS + 3 * slopes) * len(images), *lattice.shape), np.float32)
-    gaps = np.empty((PAIRS + 3, padded(size)), np.float32)
+    gaps, patches = np.empty((2, PAIRS + 3, padded(size)), np.float32)
+    patches[:, size:] = 0
     for channel, image in enumerate(images):
         framed[plane : plane + size].reshape(shape)[:, :-1, :-1] = image
         _differences(framed, (plane, shape[2], 1), (*ratio,), gaps)
-        gaps[:PAIRS, :size] = smoothed(gaps[:PAIRS, :size].reshape(-1, *shape), PATCH * ratio).reshape(
-            PAIRS, -1
-        )
-        _normalise(framed[plane:], NOISE, FLAT, SLOPE_SHARE * slopes, gaps)
+        filter_flat(gaps[:PAIRS], shape, bells(shape, PATCH * ratio), patches)
+        _normalise(framed[plane:], patches, NOISE, FLAT, SLOPE_SHARE * slopes, gaps)
         out[channel :: len(images)] = gaps[: PAIRS + 3 * slopes, :size].reshape(-1, *shape)[..., :-1, :-1]
     return out if len(images) == 1 else out / math.sqrt(len(images))
 
 
 def likeness(first: Array, second: Array, weights: Array) -> float:
     """From 0 to 1: the weighted correlation of two stacks of descriptors, less what chance gives."""
-    weights = weights * (first.any(0) & second.any(0))
+    a, b = (each.reshape(len(each), -1) for each in (first, second))
+    weights, sums = (weights * (first.any(0) & second.any(0))).astype(np.float32).ravel(), np.zeros(3)
     count = float(weights.sum()) + 1e-9
-    # Thick slices and smooth noise give all voxels something in common, which says nothing.
-    a, b = (
-        each - (each * weights).sum((1, 2, 3), keepdims=True) / np.float32(count) for each in (first, second)
-    )
-    ab, aa, bb = (float((product.sum(0) * weights).sum()) for product in (a * b, a * a, b * b))
+    _covariances(a, b, weights, count, sums)
+    ab, aa, bb = sums.tolist()
     chance = min(2 / math.sqrt(count), 0.99)
     return round(max(0, ab / math.sqrt(aa * bb + 1e-12) - chance) / (1 - chance), 6)
+
+
+@summing_kernel
+def _covariances(first: f32_2d, second: f32_2d, weights: f32_1d, count: float, sums: f64_1d) -> None:
+    """Each row less its mean: thick slices and smooth noise give all voxels something in common."""
+    for row in range(len(first)):
+        a = b = ab = aa = bb = 0.0
+        for v in range(weights.size):
+            x, y, weight = np.float64(first[row, v]), np.float64(second[row, v]), weights[v]
+            a, b = a + weight * x, b + weight * y
+            ab, aa, bb = ab + weight * x * y, aa + weight * x * x, bb + weight * y * y
+        sums[0] += ab - a * b / count
+        sums[1] += max(aa - a * a / count, 0.0)
+        sums[2] += max(bb - b * b / count, 0.0)
 
 
 @step
@@ -85,15 +96,17 @@ def _differences(
 
 
 @kernel
-def _normalise(image: f32_1d, noise: float, flat: float, signed: float, gaps: f32_2d) -> None:
+def _normalise(
+    image: f32_1d, patches: f32_2d, noise: float, flat: float, signed: float, gaps: f32_2d
+) -> None:
     zero, one, share = splat(0, LANES), splat(1, LANES), splat(1 / PAIRS, LANES)
     for v in range(0, gaps.shape[1], LANES):
         typical, mean, squared = splat(noise, LANES), zero, splat(flat, LANES)
         for pair in range(PAIRS):
-            typical = multiply_add(load(gaps, (pair, v), LANES), share, typical)
+            typical = multiply_add(load(patches, (pair, v), LANES), share, typical)
         rate = splat(0.25, LANES) / typical
         for pair in range(PAIRS):
-            root = multiply_add(load(gaps, (pair, v), LANES), rate, one)
+            root = multiply_add(load(patches, (pair, v), LANES), rate, one)
             alike = one / (root * root * root * root)  # nearly exp(-gap / typical)
             store(gaps, (pair, v), alike)
             mean = multiply_add(alike, share, mean)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from atlasfuse.runtime.arrays import Array
-from atlasfuse.runtime.jit import kernel
+from atlasfuse.runtime.jit import kernel, step
 from atlasfuse.runtime.jit.simd import LANES, load, multiply_add, splat, store
-from atlasfuse.runtime.jit.types import f32_2d, f32_3d, i32_2d
+from atlasfuse.runtime.jit.types import Triple, f32_2d, i32_2d
 from atlasfuse.runtime.workers import Workers
 
 
@@ -33,18 +33,23 @@ class Band(NamedTuple):
         """From the (new, old) matrix."""
         weights = np.zeros((matrix.shape[1], padded(len(matrix))), np.float32)
         weights[:, : len(matrix)] = matrix.T
-        used = weights != 0
-        return cls(weights, _reach(used)[: len(matrix)], _reach(used.reshape(len(used), -1, LANES).any(2)))
+        band = cls(weights, *(np.zeros((n, 2), np.int32) for n in (len(matrix), weights.shape[1] // LANES)))
+        _find_reach(band)
+        return band
 
 
-def _reach(used: Array) -> Array:
-    ends = np.stack([used.argmax(0), len(used) - used[::-1].argmax(0)], 1)
-    return (ends * used.max(0)[:, None]).astype(np.int32)
+_UNCHANGED = Band(np.empty((0, 0), np.float32), np.empty((0, 2), np.int32), np.empty((0, 2), np.int32))
 
 
 def interpolation(positions: Array, size: int) -> Array:
     """The matrix that interpolates `size` voxels linearly at these positions. The ends go on for ever."""
     return np.maximum(0, 1 - np.abs(np.clip(positions, 0, size - 1)[:, None] - np.arange(size)))
+
+
+@functools.lru_cache(256)
+def linear(first: float, gap: float, count: int, size: int) -> Band:
+    """`interpolation` at evenly spaced positions."""
+    return Band.of(interpolation(gap * np.arange(count) + first, size))
 
 
 @functools.lru_cache(256)
@@ -68,72 +73,120 @@ def gaussian(size: int, sigma: float, new_size: int | None = None) -> Band | Non
 
 def smoothed(array: Array, sigmas: Sequence[float] | Array, shape: Sequence[int] | None = None) -> Array:
     """A float32 array whose last three axes are smoothed by so many voxels, and resampled to `shape`."""
-    sizes = array.shape[-3:]
-    return filtered(array, list(map(gaussian, sizes, map(float, sigmas), shape or sizes)))
+    return filtered(array, bells(array.shape[-3:], sigmas, shape))
+
+
+def bells(
+    sizes: Sequence[int], sigmas: Sequence[float] | Array, shape: Sequence[int] | None = None
+) -> list[Band | None]:
+    return list(map(gaussian, sizes, map(float, sigmas), shape or sizes))
 
 
 def filtered(array: Array, bands: Sequence[Band | None]) -> Array:
     """A band, or none, applied to each of the last three axes. With none at all, the array is not copied."""
-    array = np.ascontiguousarray(array, np.float32)
-    for axis, band in enumerate(bands, array.ndim - 3):
-        if band is None:
-            continue
-        before, after, size = array.shape[:axis], array.shape[axis + 1 :], len(band.reach)
-        if after:
-            out = np.empty((math.prod(before), size, math.prod(after)), np.float32)
-            _in_parts(_across_rows, array.reshape(len(out), array.shape[axis], -1), band, out)
+    array, sizes = np.ascontiguousarray(array, np.float32), array.shape[-3:]
+    if not any(bands):
+        return array
+    shape = [len(band.reach) if band else size for band, size in zip(bands, sizes, strict=True)]
+    out = np.empty((*array.shape[:-3], *shape), np.float32)
+    filter_flat(array.reshape(-1, math.prod(sizes)), sizes, bands, out.reshape(-1, math.prod(shape)))
+    return out
+
+
+def filter_flat(volumes: Array, shape: tuple[int, ...], bands: Sequence[Band | None], out: Array) -> None:
+    """As `filtered`, for volumes of this shape that lie at the start of each row."""
+    z, y, x = (band or _UNCHANGED for band in bands)
+    room = max(shape[1], len(y.reach)) * max(shape[2], len(x.reach))
+
+    def planes(first: int, stop: int) -> None:
+        _filter(volumes, shape, (z, y, x), first, stop, np.empty((3, room + LANES), np.float32), out)
+
+    Workers.current().slabs(planes, (len(volumes) * (len(z.reach) or shape[0]), room))
+
+
+@kernel
+def _find_reach(band: Band) -> None:
+    for old in range(band.weights.shape[0]):
+        for new in range(band.reach.shape[0]):
+            if band.weights[old, new]:
+                for ends in (band.reach[new], band.vector_reach[new // LANES]):
+                    ends[0], ends[1] = ends[0] if ends[1] else old, old + 1
+
+
+@kernel
+def _filter(
+    volumes: f32_2d,
+    shape: Triple,
+    bands: tuple[Band, Band, Band],
+    first: int,
+    stop: int,
+    scratch: f32_2d,
+    out: f32_2d,
+) -> None:
+    """Makes some planes of the result, counted through all volumes. Each stays in the cache meanwhile."""
+    along_z, along_y, along_x = len(bands[0].reach), len(bands[1].reach), len(bands[2].reach)
+    depth, height, width = along_z or shape[0], along_y or shape[1], along_x or shape[2]
+    for number in range(first, stop):
+        volume, z = volumes[number // depth], number % depth
+        result = out[number // depth, z * height * width :]
+        plane = scratch[0] if along_y or along_x else result
+        if along_z:
+            _across_rows(volume, shape[1] * shape[2], bands[0], z, plane)
         else:
-            out = np.empty((math.prod(before), padded(size)), np.float32)
-            _in_parts(_along_rows, array.reshape(len(out), -1), band, out)
-        array = np.ascontiguousarray(out[:, :size]).reshape(*before, size, *after)
-    return array
+            plane = volume[z * shape[1] * shape[2] :]
+        if along_y:
+            rows = scratch[1] if along_x else result
+            for y in range(height):
+                _across_rows(plane, shape[2], bands[1], y, rows[y * shape[2] :])
+            plane = rows
+        if along_x:
+            _along_rows(plane, height, shape[2], bands[2], scratch[2], result)
+        elif not along_y and not along_z:
+            for v in range(height * width):
+                result[v] = plane[v]
 
 
-def _in_parts(apply: Callable[[Array, Band, Array], None], array: Array, band: Band, out: Array) -> None:
-    Workers.current().slabs(lambda a, b: apply(array[a:b], band, out[a:b]), array.shape)
+@step
+def _across_rows(rows: Array, length: int, band: Band, new: int, out: Array) -> None:
+    first, stop = band.reach[new, 0], band.reach[new, 1]
+    if length < LANES:
+        for x in range(length):
+            value = np.float32(0)
+            for old in range(first, stop):
+                value += band.weights[old, new] * rows[old * length + x]
+            out[x] = value
+        return
+    for x in range(0, length, 2 * LANES):
+        left, right = min(x, length - LANES), min(x + LANES, length - LANES)
+        a = b = splat(0, LANES)
+        for old in range(first, stop):
+            weight = splat(band.weights[np.uint64(old), np.uint64(new)], LANES)
+            a = multiply_add(weight, load(rows, (old * length + left,), LANES), a)
+            b = multiply_add(weight, load(rows, (old * length + right,), LANES), b)
+        store(out, (left,), a)
+        store(out, (right,), b)
 
 
-@kernel
-def _across_rows(array: f32_3d, band: Band, out: f32_3d) -> None:
-    length = out.shape[2]
-    for block in range(out.shape[0]):
-        for new in range(out.shape[1]):
-            first, stop = band.reach[new, 0], band.reach[new, 1]
-            if length < LANES:
-                for x in range(length):
-                    value = np.float32(0)
-                    for old in range(first, stop):
-                        value += band.weights[old, new] * array[block, old, x]
-                    out[block, new, x] = value
-                continue
-            for x in range(0, length, 2 * LANES):
-                left, right = min(x, length - LANES), min(x + LANES, length - LANES)
-                a = b = splat(0, LANES)
-                for old in range(first, stop):
-                    weight = splat(band.weights[old, new], LANES)
-                    a = multiply_add(weight, load(array, (block, old, left), LANES), a)
-                    b = multiply_add(weight, load(array, (block, old, right), LANES), b)
-                store(out, (block, new, left), a)
-                store(out, (block, new, right), b)
-
-
-@kernel
-def _along_rows(array: f32_2d, band: Band, out: f32_2d) -> None:
-    last = out.shape[0] - 1
-    for i in range(0, last + 1, 4):  # four rows at once hide the latency of each sum
+@step
+def _along_rows(rows: Array, count: int, length: int, band: Band, scratch: Array, out: Array) -> None:
+    last, width = count - 1, len(band.reach)
+    # A row's last vector runs over into the next row, so it comes first; past the last row, it needs scratch.
+    spills = width % LANES != 0
+    written = scratch if spills else out
+    for i in range(0, count, 4):  # four rows at once hide the latency of each sum
         j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        for vector in range(band.vector_reach.shape[0]):
+        for vector in range(band.vector_reach.shape[0] - 1, -1, -1):
             x = vector * LANES
             a = b = c = d = splat(0, LANES)
-            for old in range(
-                np.uint32(band.vector_reach[vector, 0]), np.uint32(band.vector_reach[vector, 1])
-            ):
+            for old in range(band.vector_reach[vector, 0], band.vector_reach[vector, 1]):
                 weights = load(band.weights, (old, x), LANES)
-                a = multiply_add(weights, splat(array[i, old], LANES), a)
-                b = multiply_add(weights, splat(array[j, old], LANES), b)
-                c = multiply_add(weights, splat(array[k, old], LANES), c)
-                d = multiply_add(weights, splat(array[m, old], LANES), d)
-            store(out, (i, x), a)
-            store(out, (j, x), b)
-            store(out, (k, x), c)
-            store(out, (m, x), d)
+                a = multiply_add(weights, splat(rows[np.uint64(i * length + old)], LANES), a)
+                b = multiply_add(weights, splat(rows[np.uint64(j * length + old)], LANES), b)
+                c = multiply_add(weights, splat(rows[np.uint64(k * length + old)], LANES), c)
+                d = multiply_add(weights, splat(rows[np.uint64(m * length + old)], LANES), d)
+            store(written, (i * width + x,), a)
+            store(written, (j * width + x,), b)
+            store(written, (k * width + x,), c)
+            store(written, (m * width + x,), d)
+    for v in range(count * width if spills else 0):
+        out[v] = scratch[v]

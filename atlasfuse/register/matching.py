@@ -17,8 +17,26 @@ STRETCH = 2  # the most by which the shifts of neighbouring blocks may differ, i
 
 
 def in_bytes(scene: Array) -> Array:
-    """Floats would make every load cross a cache line, which halves the speed."""
-    return np.rint(np.clip(scene * np.float32(LEVELS), -127, 127)).astype(np.int8)
+    """Floats would make every load cross a cache line, which halves the speed. A spare vector follows."""
+    out = np.zeros(scene.size + LANES, np.int8)
+    _round(scene.ravel(), out)
+    return out
+
+
+@kernel
+def _round(values: f32_1d, out: i8_1d) -> None:
+    most = np.float32(127)
+    for v in range(values.size):
+        value = values[v] * np.float32(LEVELS)
+        out[v] = np.int32(np.rint(most if value > most else value if value > -most else -most))
+
+
+@kernel
+def cut_blocks(template: f32_1d, origins: i64_1d, taps: i64_1d, weights: f32_2d) -> None:
+    """weights[b, t] is template[origins[b] + taps[t]], for a scene in bytes."""
+    for block in range(origins.size):
+        for tap in range(taps.size):
+            weights[block, tap] = template[np.uint64(origins[block] + taps[tap])] / np.float32(LEVELS)
 
 
 @kernel

@@ -87,7 +87,7 @@ def best_shifts(view: View, matrices: Sequence[Array]) -> list[tuple[float, Arra
     )
     visited = np.array(lattice.shape) + 2 * beyond
     scene = np.pad(
-        in_bytes(view.scene(lattice, slopes=True)),
+        in_bytes(view.scene(lattice, slopes=True))[:-LANES].reshape(-1, *lattice.shape),
         [(0, 0), *zip(radii + beyond, radii + beyond + [0, 0, LANES], strict=True)],
     )
     rows = np.ravel_multi_index(

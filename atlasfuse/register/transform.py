@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from atlasfuse.core.volume import Array, Box
-from atlasfuse.register.filters import Band, filtered, interpolation, padded
+from atlasfuse.register.filters import Band, filtered, linear, padded
 from atlasfuse.register.sampling import Mapping, Rows, Scratch, interpolate, mark_within, vote
 from atlasfuse.runtime.workers import Workers
 
@@ -19,10 +19,9 @@ _SLAB_VOXELS = 2_000_000  # labels are resampled so many at a time, to bound the
 
 def scaling(factors: Any, offset: Any = 0) -> Array:
     """The 4 x 4 matrix that multiplies by `factors` and then adds `offset`."""
-    matrix = np.eye(4)
-    matrix[(0, 1, 2), (0, 1, 2)] = factors
-    matrix[:3, 3] = offset
-    return matrix
+    matrix = np.zeros(16)
+    matrix[:15:5], matrix[3:15:4], matrix[15] = factors, offset, 1
+    return matrix.reshape(4, 4)
 
 
 def cells(factors: Any, first: Any = 0) -> Array:
@@ -71,9 +70,9 @@ def all_rows(lattice: Array, shape: Sequence[int]) -> Rows:
     return Rows(z, y, spans)
 
 
-def widening(lattice: Array, nodes: int, width: int) -> Array:
-    """The matrix that interpolates a row of nodes at the voxels of such a grid's row, in whole vectors."""
-    return interpolation(lattice[2, 2] * np.arange(padded(width)) + lattice[2, 3], nodes)
+def widening(lattice: Array, nodes: int, width: int) -> Band:
+    """Interpolates a row of nodes at the voxels of such a grid's row, in whole vectors."""
+    return linear(lattice[2, 3], lattice[2, 2], padded(width), nodes)
 
 
 def resample(images: Array, mapping: Mapping, out: Array, *, extend: bool = False) -> Array:
@@ -112,8 +111,9 @@ class Transform:
     def on_nodes(self, lattice: Array, nodes: Sequence[int]) -> Transform:
         """The same map, as nearly as other nodes can hold it."""
         to_own = self.lattice @ np.linalg.inv(lattice)
-        positions = [to_own[a, a] * np.arange(nodes[a]) + to_own[a, 3] for a in range(3)]
-        shifts = filtered(self.shifts, [*map(Band.of, map(interpolation, positions, self.nodes))])
+        shifts = filtered(
+            self.shifts, [linear(to_own[a, 3], to_own[a, a], nodes[a], self.nodes[a]) for a in range(3)]
+        )
         return Transform(self.matrix, shifts / per_axis(np.diag(to_own)[:3]), lattice)
 
     def about(self, matrix: Array) -> Transform:
@@ -178,8 +178,9 @@ class Transform:
         if self.shifts.size == 3:
             shifts = np.repeat(self.shifts, padded(shape[2]), 3)
         else:
-            first, last = np.clip([rows.z.min(), rows.z.max() + 1], 0, self.nodes[0] - 1).astype(int).tolist()
-            band = Band.of(widening(own.lattice, self.nodes[2], shape[2]))
+            low, high = sorted(rows.z[[0, -1]].tolist())
+            first, last = (int(min(max(end, 0), self.nodes[0] - 1)) for end in (low, high + 1))
+            band = widening(own.lattice, self.nodes[2], shape[2])
             shifts = filtered(self.shifts[:, first : last + 1], [None, None, band])
             rows.z[...] -= first
         return Mapping(own.matrix, own.matrix[:3, :3] / np.diag(own.lattice)[:3], shifts, rows)
