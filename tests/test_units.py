@@ -97,6 +97,13 @@ def test_the_same_arrays_give_the_same_at_any_spacing(name, edge):
     assert surface == pytest.approx(person[2], abs=0.01)
 
 
+@pytest.mark.parametrize("name", ["auto", "mv+gp", "mv+blur"])
+def test_smoothing_does_not_wear_away_small_structures_in_thick_slices(name):
+    (labels, *_, dice), (plain, *_, before) = outcome(name, (1, 1, 8)), outcome("mv", (1, 1, 8))
+    assert dice > before or name == "mv+blur"  # which ignores the image
+    assert all(np.sum(labels == label) > 0.8 * np.sum(plain == label) for label in np.unique(plain))
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_sections_far_apart_lose_little(name):
     # The phantom's voxels are really cubes, so methods that search must lose what lies in other slices.

@@ -4,11 +4,12 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from atlasfuse.core.case import Case
-from atlasfuse.core.masks import LabelMap, corner_of, from_label_maps, label_maps
+from atlasfuse.core.masks import LabelMap, corner_of, label_maps
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import box_around, grow_box
 from atlasfuse.errors import UsageError
 from atlasfuse.refine.prior import contour_scale
+from atlasfuse.refine.shrinkage import balanced
 
 WIDTH = 0.6  # in contour scales
 MAX_WIDTH = 100  # voxels
@@ -36,4 +37,4 @@ def blur(scores: LabelScores, case: Case, *, blur_sigma: float | None, balance: 
         return label[0], np.ravel_multi_index(tuple(kept + corner), case.shape), dense[kept]
 
     maps = label_maps(scores, np.ones(case.shape, bool))
-    return from_label_maps(scores.code_map(), case.workers.map(smooth, maps, "Blurring"), balance)
+    return balanced(scores, case.workers.map(smooth, maps, "Blurring"), balance)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from atlasfuse.core.case import Case
-from atlasfuse.core.masks import LabelMap, from_label_maps, label_maps
+from atlasfuse.core.masks import LabelMap, label_maps
 from atlasfuse.core.scores import LabelScores
 from atlasfuse.core.volume import Array
 from atlasfuse.refine.covariance import Covariance
 from atlasfuse.refine.prior import Prior
+from atlasfuse.refine.shrinkage import balanced
 from atlasfuse.runtime.jit.simd import LANES
 from atlasfuse.runtime.workers import Workers
 
@@ -46,7 +47,7 @@ def gaussian_process(
 
     largest_first = sorted(label_maps(scores, prior.region), key=lambda label: -label[1].size)
     means = case.workers.map(regress, largest_first, "Refining")
-    refined = from_label_maps(scores.code_map(), means, balance)
+    refined = balanced(scores, means, balance)
     return prior.described(
         refined,  # the covariance is built again, since it is too large to keep for a map that few ask for
         uncertainty=lambda: posterior_variance(prior.covariance(), noise_variance, case.workers).reshape(

@@ -15,6 +15,7 @@ from atlasfuse.register.descent import _advance
 from atlasfuse.register.filters import Band, filtered, interpolation, smoothed
 from atlasfuse.register.scan import Lattice
 from atlasfuse.register.transform import all_rows, scaling
+from atlasfuse.runtime.workers import Workers
 
 
 @given(st.integers(0, 1000))
@@ -25,8 +26,13 @@ def test_a_filter_is_a_matrix_on_each_axis(seed):
     matrices = [
         random.normal(size=(m, n)) * (random.random((m, n)) < 0.2) for m, n in zip(new, old, strict=True)
     ]
+    bands = [*map(Band.of, matrices)]
+    for axis in np.flatnonzero(random.random(3) < 0.3):
+        matrices[axis], bands[axis] = np.eye(old[axis]), None
     expected = np.einsum("czyx,iz,jy,kx->cijk", array, *matrices, optimize=True)
-    np.testing.assert_allclose(filtered(array, [*map(Band.of, matrices)]), expected, atol=1e-3)
+    with pytest.MonkeyPatch.context() as patch, Workers(3).as_current():
+        patch.setattr("atlasfuse.runtime.workers._SLAB", seed * 10)
+        np.testing.assert_allclose(filtered(array, bands), expected, atol=1e-3)
 
 
 def test_smoothing_equals_scipy_away_from_the_edges():

@@ -19,6 +19,7 @@ from atlasfuse.learn.auto.scene import (
     scene_of,
 )
 from atlasfuse.refine.gp import gaussian_process
+from atlasfuse.refine.shrinkage import with_sizes_kept
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.simd import load, multiply_add, splat, total
 from atlasfuse.runtime.jit.types import f32_1d
@@ -33,7 +34,8 @@ def follow_contours(scores: LabelScores, case: Case) -> LabelScores:
     """Among the same candidates. The Gaussian process is best at it, but would double a brain's time."""
     if case.target is None or not scores.voxels.size:
         return scores
-    return (toward_posterior if scores.voxels.size <= _FEW else among_neighbors)(scores, case)
+    smooth = toward_posterior if scores.voxels.size <= _FEW else among_neighbors
+    return with_sizes_kept(smooth(scores, case), scores)
 
 
 def toward_posterior(scores: LabelScores, case: Case) -> LabelScores:
