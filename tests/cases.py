@@ -78,7 +78,7 @@ def cut_small(monkeypatch):
     """Cuts the work on a tiny case into many pieces, as that on a real one is."""
     for name in ["runtime.workers._SPAN", "runtime.workers._SLAB", "core.entries._ROWS", "core.entries._FEW"]:
         monkeypatch.setattr(f"atlasfuse.{name}", 37)
-    for name in "core.region._SPAN", "core.intensity._SLAB", "register.descent._SLAB":
+    for name in "core.intensity._SLAB", "register.descent._SLAB":
         monkeypatch.setattr(f"atlasfuse.{name}", 101)
 
 

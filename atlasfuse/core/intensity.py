@@ -76,7 +76,8 @@ class Quantised(NamedTuple):
             gain = (like.deviation if like else _DEVIATION) / (deviation or 1)
             offset = (like.mean if like else _MEAN) - gain * mean
         darkest, missing = AIR if hounsfield else -np.inf, None
-        if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+        forward = array[..., :: -1 if array.strides[2] < 0 else 1]  # numpy is slow on reversed rows
+        if array.dtype.kind == "f" and not np.isfinite(forward).all():
             missing = ~np.isfinite(array)
             if not hounsfield:
                 darkest = 0.0 if missing.all() else float(array[~missing].min())

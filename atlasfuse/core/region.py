@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasfuse.core.entries import joined, normalised
+from atlasfuse.core.entries import concatenated, joined, normalised
 from atlasfuse.core.scores import ABSTAIN, CODE, LabelScores, rows_of
 from atlasfuse.core.volume import Array
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import bool_1d, i64_1d, u16_1d, u16_2d
 from atlasfuse.runtime.workers import Workers
-
-_SPAN = 1 << 16  # voxels, whose codes stay in the processor's cache from one step to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,19 +43,23 @@ def find_region(labels: Array, mask: Array | None, workers: Workers) -> Region:
     base = np.empty(labels.shape[1:], CODE)
     mask = None if mask is None else np.ascontiguousarray(mask)
 
-    def part(first: int, stop: int) -> tuple[Array, ...]:
+    def disputed_in(first: int, stop: int) -> Array:
         own, disputed = base.ravel()[first:stop], np.zeros(stop - first, bool)
         _compare(flat, first, own, disputed)
         if mask is not None:
             disputed &= mask.ravel()[first:stop]
             own *= mask.ravel()[first:stop]
-        voxels = first + np.flatnonzero(disputed)
-        votes, counts = votes_at(labels, voxels, workers), np.zeros(voxels.size + 1, np.int64)
-        codes = np.empty(votes.size, CODE)
-        used = _list_candidates(votes, counts[1:], codes)
-        return np.cumsum(counts), voxels, votes, codes[:used].copy()
+        return first + np.flatnonzero(disputed)
 
-    starts, voxels, votes, codes = joined(workers.spans(part, base.size, _SPAN))
+    voxels = concatenated(workers.slabs(disputed_in, [base.size]))
+    votes = votes_at(labels, voxels, workers)
+
+    def candidates(a: int, b: int) -> tuple[Array, Array]:
+        counts, codes = np.zeros(b - a + 1, np.int64), np.empty(votes[a:b].size, CODE)
+        used = _list_candidates(votes[a:b], counts[1:], codes)
+        return np.cumsum(counts), codes[:used].copy()
+
+    starts, codes = joined(workers.spans(candidates, voxels.size) or [candidates(0, 0)])
     return Region(base, voxels, votes, starts, codes)
 
 

@@ -216,10 +216,9 @@ def _keep(
 @kernel
 def _find_winners(starts: i64_1d, scores: f32_1d, winners: i64_1d) -> None:
     for v in range(winners.size):
-        best = starts[v]
-        for e in range(best + 1, starts[v + 1]):
-            if scores[e] > scores[best]:
-                best = e
+        best, most = starts[v], np.float32(-np.inf)
+        for e in range(np.uint64(starts[v]), np.uint64(starts[v + 1])):
+            best, most = np.int64(e) if scores[e] > most else best, max(scores[e], most)
         winners[v] = best
 
 

@@ -60,6 +60,10 @@ class Grid:
 
     def canonical(self) -> Grid:
         """The same voxels, indexed toward superior, anterior and right. Axis 0 counts axial slices."""
+        return self._canonical
+
+    @cached_property
+    def _canonical(self) -> Grid:
         reindex = np.zeros((4, 4))
         reindex[3, 3] = 1
         for new, old in enumerate(self.anatomical_axes):
@@ -77,6 +81,10 @@ class Grid:
     def _with(self, shape: tuple[int, ...], affine: Array) -> Grid:
         return Grid(shape, affine, doubt=self.doubt, codes=self.codes, to_qform=self.to_qform)
 
+    @cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.inv(self.affine)
+
     def corners(self) -> Array:
         """Homogeneous indices of the eight corner voxels, 4 x 8."""
         return np.array([(*corner, 1) for corner in itertools.product(*((0, n - 1) for n in self.shape))]).T
@@ -86,7 +94,7 @@ class Grid:
 
         Raises AtlasfuseError, speaking of `name` and `reference`, if the lattices differ.
         """
-        exact = np.linalg.solve(other.affine, self.affine)
+        exact = other._inverse @ self.affine
         whole = np.rint(exact)
         if np.abs(exact - whole).max() < 1e-9 and np.abs(whole[:3, :3]).sum() == 3:  # as is usual
             return whole.astype(np.int64)
@@ -129,14 +137,22 @@ class Grid:
 
     def box_in(self, other: Grid, name: str = "the volume", reference: str = "the target") -> Box:
         """The indices of `other` that this grid's voxels have. They may lie past `other`'s edges."""
-        corners = (self.index_map(other, name, reference) @ self.corners())[:3]
-        return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in corners)
+        return self._box_by(self.index_map(other, name, reference))
+
+    def _box_by(self, mapping: Array) -> Box:
+        sides = []
+        for *steps, first in mapping[:3].tolist():
+            last = first + sum(step * (size - 1) for step, size in zip(steps, self.shape, strict=True))
+            sides.append(slice(min(first, last), max(first, last) + 1))
+        return tuple(sides)
 
     def check_on(
         self, other: Grid, name: str, reference: str = "the target", *, may_be_displaced: bool = False
     ) -> None:
         """Raise GridError unless this is `other`, or a crop or padding of it, in any orientation."""
         box = self.box_in(other, name, reference)
+        if box == tuple(slice(0, size) for size in other.shape):
+            return
         gap, off = self._distance(other), f"{name} is not on the grid of {reference}"
         if clip_box(box, other.shape) is None:
             raise GridError(f"{off}: they do not overlap, and their centres lie {gap:.4g} mm apart.")
@@ -163,8 +179,8 @@ class Volume:
 
     def overlap(self, grid: Grid) -> tuple[Box, Array] | None:
         """The box of `grid` that this volume covers, and a view of its voxels there in `grid`'s axes."""
-        mapping = self.grid.index_map(grid)[:3, :3]
-        extent = self.grid.box_in(grid)
+        mapping = self.grid.index_map(grid)
+        extent, mapping = self.grid._box_by(mapping), mapping[:3, :3]
         box = clip_box(extent, grid.shape)
         if box is None:
             return None

@@ -147,7 +147,7 @@ def _blank_planes(target: Volume, case: Case, boxed: Array, foreground: Array) -
         if min(planes.shape[1:]) > 1:
             for i in np.flatnonzero(boxed.min(across) == boxed.max(across)):
                 blank[axis, i] = not np.fmin.reduce(planes[i], None) < np.fmax.reduce(planes[i], None)
-                if blank[axis, i] and not labelled and (inside := foreground.take(i, axis)).any():
+                if blank[axis, i] and not labelled and (inside := np.moveaxis(foreground, axis, 0)[i]).any():
                     codes = np.moveaxis(case.codes, axis + 1, 0)[i][:, inside]
                     labelled = ((codes != 0) & (codes != ABSTAIN)).mean(0).max() > 0.5
         if blank[axis, : len(planes)].all():  # a drawing, not a scan

@@ -12,7 +12,7 @@ import numpy as np
 from atlasfuse.catalog import Recipe
 from atlasfuse.catalog.patches import MARGIN
 from atlasfuse.core.case import Case
-from atlasfuse.core.entries import joined
+from atlasfuse.core.entries import joined, ranges
 from atlasfuse.core.inputs import Inputs
 from atlasfuse.core.layers import label_map, overlaps, plan_groups
 from atlasfuse.core.library import Part
@@ -126,17 +126,15 @@ def _within(region: Region, mask: Array | None, workers: Workers) -> Region:
     if mask is None:
         return region
 
-    def part(a: int, b: int) -> tuple[Array, ...]:
-        kept, counts = mask.ravel()[region.voxels[a:b]], np.diff(region.starts[a : b + 1])
-        codes = region.codes[region.starts[a] : region.starts[b]][np.repeat(kept, counts)]
-        return (
-            np.append(0, np.cumsum(counts[kept])),
-            region.voxels[a:b][kept],
-            region.votes[a:b].compress(kept, 0),
-            codes,
-        )
+    rows = np.flatnonzero(mask.ravel()[region.voxels])
+    votes = np.empty((rows.size, region.votes.shape[1]), CODE)
 
-    starts, voxels, votes, codes = joined(workers.spans(part, region.voxels.size) or [part(0, 0)])
+    def part(a: int, b: int) -> tuple[Array, ...]:
+        region.votes.take(rows[a:b], 0, votes[a:b], "clip")
+        counts = region.starts[rows[a:b] + 1] - (firsts := region.starts[rows[a:b]])
+        return np.append(0, np.cumsum(counts)), region.voxels[rows[a:b]], region.codes[ranges(firsts, counts)]
+
+    starts, voxels, codes = joined(workers.spans(part, rows.size) or [part(0, 0)])
     return Region(region.base * mask, voxels, votes, starts, codes)
 
 

@@ -55,7 +55,7 @@ def cut_off(labels: Volume, scan: Grid, blank: Array | None = None) -> set[tuple
     """
     found, array = set(), labels.array
     for axis, plane in _last_planes(labels.grid, scan, blank):
-        values, areas = np.unique(array.take(plane, axis), return_counts=True)
+        values, areas = np.unique(array.swapaxes(0, axis)[plane], return_counts=True)
         others = tuple({0, 1, 2} - {axis})
         for value, area in zip(values.tolist(), areas.tolist(), strict=True):
             if value and area >= _CUT * np.count_nonzero(array == value, others).max():
