@@ -54,7 +54,7 @@ def open_library(path: Path) -> Library:
         [open_scan(path, record, (path / MANIFEST,)) for record in manifest["atlases"]],
         {record["name"]: record["key"] for record in manifest["atlases"]},
         manifest["facts"],
-        {file.stem: read_part(file) for file in learnt},
+        dict(Workers.current().map(lambda file: (file.stem, read_part(file)), learnt)),
         manifest["checksum"],
     )
 

@@ -92,15 +92,21 @@ def add_moments(fixed: f32_3d, moving: f32_3d, rows: Rows, halved: bool, row: f3
 
 @kernel
 def derive(
-    sums: f32_2d, importance: f32_1d, noise: float, gains: tuple[float, float], terms: f32_2d
+    sums: f32_2d,
+    importance: f32_1d,
+    noise: float,
+    gains: tuple[float, float],
+    terms: f32_2d,
+    first: int,
+    stop: int,
 ) -> float:
-    """The merit of all windows, and a, b and c such that a f + b m + c is its derivative by a voxel's m.
+    """The merit of some windows, and a, b and c such that a f + b m + c is its derivative by a voxel's m.
 
     `noise` is added to each variance. A window of correlation r has the merit (g0 r + g1 |r|) r / 2.
     """
     zero, one, half, floor = splat(0, LANES), splat(1, LANES), splat(0.5, LANES), splat(noise, LANES)
     merit = 0.0
-    for v in range(0, importance.size, LANES):
+    for v in range(first, stop, LANES):
         count, weight = load(sums, (0, v), LANES), load(importance, (v,), LANES)
         share = if_greater(count, splat(1e-3, LANES), one / count, zero)
         f, m = load(sums, (1, v), LANES) * share, load(sums, (2, v), LANES) * share

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -31,6 +32,7 @@ NOISE = 5e-6  # a variance that means nothing, in images from 0 to 1
 STEPS, WORK = (10, 20), 1.4e6  # as many steps as visit so many voxels, within these bounds
 REACH = 0.13, 8  # a share of the structures' size, but at most so many voxels
 _SLAB, _THINNEST = 100_000, 4  # the voxels that one thread adds up, and the fewest planes
+_NODES = 4096 * LANES  # that one thread steps
 
 
 class Level:
@@ -137,7 +139,8 @@ class Level:
 
     def _derive(self, sums: Array, gains: tuple[float, float]) -> tuple[float, Array]:
         terms = np.empty_like(sums[:3])
-        return derive(sums.reshape(6, -1), self.importance.ravel(), NOISE, gains, terms.reshape(3, -1)), terms
+        flat = sums.reshape(6, -1), self.importance.ravel(), NOISE, gains, terms.reshape(3, -1)
+        return sum(Workers.current().spans(partial(derive, *flat), self.importance.size, _NODES)), terms
 
     def ascend(self) -> Transform:
         shifts, edge, floor = self.shifts, self.lattice.edge, 0.0
@@ -149,9 +152,9 @@ class Level:
             floor = floor or DAMPING**2 * float(np.square(forces[:, ::7]).mean()) + 1e-20
             lengths = RATE * min(1, 2 * (steps - done) / steps) * ratio
             scales, forgetting = edge / self.lattice.spacing, max(1 / (done + 1), FORGETTING)
-            _advance(
-                forces, (*scales,), (*lengths,), MOMENTUM, forgetting, floor, state, update.reshape(3, -1)
-            )
+            settings = (*scales,), (*lengths,), MOMENTUM, forgetting, floor
+            advance = partial(_advance, forces, *settings, state, update.reshape(3, -1))
+            Workers.current().spans(advance, forces.shape[1], _NODES)
             shifts = resample(shifts, stepping, np.empty_like(shifts), extend=True)
             shifts += update
             shifts = smoothed(shifts, ELASTIC * ratio)
@@ -169,9 +172,11 @@ def _advance(
     floor: float,
     state: f32_2d,
     update: f32_2d,
+    first: int,
+    stop: int,
 ) -> None:
     """Adam's step. The three axes share one running mean of the squared force, so none is favoured."""
-    for v in range(0, forces.shape[1], LANES):
+    for v in range(first, stop, LANES):
         squared = splat(0, LANES)
         for axis in range(3):
             force = load(forces, (axis, v), LANES) * splat(scales[axis], LANES)

@@ -18,6 +18,7 @@ from atlasfuse.register.transform import Transform, cells, scaling, sizes_of, st
 from atlasfuse.runtime.jit import kernel
 from atlasfuse.runtime.jit.types import f32_1d
 from atlasfuse.runtime.lazy import cached_property
+from atlasfuse.runtime.workers import Workers
 
 # Soft tissue is stretched. Otherwise bone and air decide every window that they touch.
 _CT_WINDOW = (-1000, -160, 160, 1200), (0, 0.12, 0.8, 1)
@@ -189,10 +190,15 @@ def read_values(source: Source[Volume], grid: Grid, coverage: Source[Volume] | N
         np.empty(grid.shape, np.float32) if image.covers(grid) else np.full(grid.shape, np.nan, np.float32)
     )
     if overlap := image.overlap(grid):
-        with np.errstate(over="ignore"):
-            values[overlap[0]] = overlap[1]
-    if image.array.dtype.kind == "f":
-        values[np.isinf(values)] = np.nan
+        inside, stored = values[overlap[0]], overlap[1]
+
+        def copy(first: int, stop: int) -> None:
+            with np.errstate(over="ignore"):
+                (own := inside[first:stop])[...] = stored[first:stop]
+            if stored.dtype.kind == "f":
+                own[np.isinf(own)] = np.nan
+
+        Workers.current().slabs(copy, stored.shape)
     if coverage:
         values[coverage.read().on(grid).array == 0] = np.nan
     if is_hounsfield(Volume(values, grid)):
@@ -214,11 +220,9 @@ def _window(channel: Array) -> tuple[Sequence[float], Sequence[float]]:
 def apply_window(values: Array, intensities: Sequence[float], levels: Sequence[float]) -> None:
     """In place, as `np.interp` would give them. The first level is 0."""
     knots = np.array(intensities, np.float32)
-    _ramps(
-        values.reshape(-1),
-        knots,
-        (np.diff(levels) / np.diff(knots)).astype(np.float32),
-        np.empty(1024, np.float32),
+    flat, slopes = values.reshape(-1), (np.diff(levels) / np.diff(knots)).astype(np.float32)
+    Workers.current().slabs(
+        lambda a, b: _ramps(flat[a:b], knots, slopes, np.empty(1024, np.float32)), flat.shape
     )
 
 

@@ -157,12 +157,16 @@ class Transform:
     def labels(self, array: Array, box: Box) -> Array:
         """At each index of `box`, the label whose own mask interpolates highest; 0 outside the map."""
         out, flat = np.empty(sizes_of(box), array.dtype), np.ascontiguousarray(array, np.uint32).ravel()
-        planes, scratch = max(1, _SLAB_VOXELS // out[0].size), Scratch.of(padded(out.shape[2]))
-        for first in range(0, len(out), planes):
-            part = np.empty(out[first : first + planes].shape, np.uint32)
-            slab = slice(box[0].start + first, box[0].start + first + len(part))
-            vote(flat, array.shape, self.mapping((slab, *box[1:])), scratch, part)
-            out[first : first + planes] = part
+
+        def slab(first: int, stop: int) -> None:
+            part, planes = (
+                np.empty(out[first:stop].shape, np.uint32),
+                slice(box[0].start + first, box[0].start + stop),
+            )
+            vote(flat, array.shape, self.mapping((planes, *box[1:])), Scratch.of(padded(out.shape[2])), part)
+            out[first:stop] = part
+
+        Workers.current().spans(slab, len(out), max(1, _SLAB_VOXELS // out[0].size))
         return out
 
     def lands_in(self, shape: Sequence[int], box: Box) -> Array:

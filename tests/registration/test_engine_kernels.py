@@ -123,7 +123,9 @@ def test_the_force_is_the_derivative_of_the_local_correlations(shape, halved):
 
     sums, terms, forces = (np.zeros((parts, *nodes), np.float32) for parts in (6, 3, 3))
     add_moments(fixed, moving, rows, halved, row, sums)
-    found = derive(sums.reshape(6, -1), importance.ravel(), noise, (1, 0), terms.reshape(3, -1))
+    found = derive(
+        sums.reshape(6, -1), importance.ravel(), noise, (1, 0), terms.reshape(3, -1), 0, importance.size
+    )
     assert found == pytest.approx(merit(moving.astype(float)), rel=1e-4)
     framed = np.pad(moving, [(1, 1), (0, 0), (0, 0)], constant_values=np.nan)
     add_forces(fixed, framed, rows, (terms @ tents[2].T).astype(np.float32), halved, row, forces)
