@@ -1,5 +1,7 @@
 #!/bin/sh
 # How the files in 0.1.0/ were written, from its synthetic inputs/.   make.sh ATLASFUSE_OF_RELEASE_0.1.0
+# 0.2.0/ has the library that `train --minutes 0.5` made of `library_cases.write_set` with the seeds 0 to 7,
+# and its labels for the seed 20.
 set -e
 cd "$(dirname "$0")/0.1.0"
 "$1" register --target inputs/targets/images/p.nii.gz --atlases inputs/atlases --resolution 20 -o registered
