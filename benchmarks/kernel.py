@@ -1,6 +1,6 @@
 """The patch search against the processor's peak, and what threads gain: python kernel.py [PART...]
 
-Parts: vectors, threads. All are on brain.
+Parts: vectors, threads, commands. The first two are on brain.
 """
 
 import json
@@ -9,14 +9,14 @@ import subprocess
 import sys
 import time
 
-from harness import ATLASFUSE, DATA, ROOT, fresh, mean_dice, measure, registered_cases, run_parts, table
+from harness import ATLASFUSE, DATA, OUT, ROOT, fresh, mean_dice, measure, registered_cases, run_parts, table
 from numpy._core._multiarray_umath import __cpu_features__
 from peak import peak_operations_per_second
 from serial import CORES
 from speed import WORK, fuse_command
 
 QUICK_JOBS = "jlf", "lwsba", "lwv+full", "lwv+gp"
-JOBS = *QUICK_JOBS, "auto", "nlm", "register"
+JOBS = *QUICK_JOBS, "auto", "nlm", "rf", "register"
 PROCESSORS = {
     "All its instructions": {},
     "AVX2 alone": {
@@ -114,6 +114,38 @@ def threads():
     table("Threads on brain", [*header, "Serial share", f"Gain from {CORES} cores, on paper"], rows)
 
 
+def commands():
+    """Whole jobs, and those that go through a cohort."""
+    output, rows = OUT / "kernel", []
+
+    def segment(cohort, atlases):
+        target = min((DATA / cohort / "targets/images").iterdir())
+        return "segment", "--target", target, "--atlases", atlases, "-o", output / "labels.nii.gz"
+
+    small, labels = DATA / "hippocampus", DATA / "brain/atlases/labels"
+    jobs = {
+        f"segment {name}": segment(name, DATA / name / "atlases") for name in ("headneck", "heart", "abdomen")
+    }
+    jobs |= {
+        "segment brain": segment("brain", DATA / "brain/atlases"),
+        "batch hippocampus": (
+            "batch",
+            "--targets",
+            small / "targets",
+            "--atlases",
+            small / "atlases",
+            "-o",
+            output,
+        ),
+        "crossval hippocampus": ("crossval", "--atlases", small / "atlases", "--register", "-o", output),
+        "evaluate 15 brains": ("evaluate", labels, labels),
+    }
+    for name, words in jobs.items():
+        one, two = (fresh("kernel") and measure([*ATLASFUSE, *words, "--threads", n]).seconds for n in (1, 2))
+        rows.append([name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x"])
+    table("Threads in other commands", ["Job", "One thread", "Two", "Gain"], rows)
+
+
 if __name__ == "__main__":
     WORK.mkdir(parents=True, exist_ok=True)
-    run_parts(vectors, threads)
+    run_parts(vectors, threads, commands)

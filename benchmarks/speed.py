@@ -46,7 +46,7 @@ def sizes():
     return {
         "2D slice": (phantom_case("slice-3", (256, 256, 1), (0.8, 0.8, 2.5), seed=3), 3),
         "Hippocampus": (registered_cases("hippocampus")[-1], 3),
-        "Brain": (registered_cases("brain")[0], 1),
+        "Brain": (registered_cases("brain")[0], 2),
         "Large phantom": (phantom_case("large", (512, 512, 200), (0.9, 0.9, 2.0), 30, 20), 1),
     }
 
@@ -88,21 +88,22 @@ def methods():
 
 
 def peers():
-    def ratio(name, size, case):
+    def ratios(name, size, case):
         if (name, size) == ("staple", "Large phantom"):
             return "not run"
         repeats = 1 if size == "Large phantom" or (name, size) == ("staple", "Brain") else 7
         script = [sys.executable, PEERS / "simpleitk_script.py", name, case, WORK / "peer.nii.gz"]
-        theirs = measure(script, repeats, limit=PATIENCE).seconds
-        return (
-            "over " * (theirs >= PATIENCE)
-            + f"{theirs / measure(fuse_command(case, name), repeats).seconds:.2f}"
-        )
+        theirs, checked = measure(script, repeats, limit=PATIENCE).seconds, fuse_command(case, name)
+        unchecked = [word for word in checked if word not in ("--target", case / "target.nii.gz")]
+        ours = (measure(command, repeats).seconds for command in (checked, unchecked))
+        return "over " * (theirs >= PATIENCE) + ", ".join(f"{theirs / seconds:.2f}" for seconds in ours)
 
     rows = [
-        [name, *(ratio(name, size, case) for size, (case, _) in sizes().items())] for name in ("mv", "staple")
+        [name, *(ratios(name, size, case) for size, (case, _) in sizes().items())]
+        for name in ("mv", "staple")
     ]
-    table("Times as fast as a SimpleITK script", ["Method", *sizes()], rows)
+    title = "Times as fast as a SimpleITK script, which reads no target: with --target, and without"
+    table(title, ["Method", *sizes()], rows)
 
 
 def time_ants(case):
