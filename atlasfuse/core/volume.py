@@ -48,7 +48,7 @@ class Grid:
         """Voxel edges in mm, along the array's axes."""
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
 
-    @property
+    @cached_property
     def voxel_ml(self) -> float:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
 

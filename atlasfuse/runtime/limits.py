@@ -49,6 +49,17 @@ def available_memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
+def used_memory() -> int:
+    """The most bytes that this process has held; where the system does not say, those that it holds."""
+    if sys.platform == "linux":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
 def _slurm(name: str) -> int:
     """A number that Slurm tells its job, or 0."""
     text = os.environ.get(f"SLURM_{name}", "")

@@ -1,4 +1,4 @@
-"""Runs a batch's tasks in local processes."""
+"""Worker processes, for whole cases. On small scans, threads mostly wait for the GIL."""
 
 from __future__ import annotations
 
@@ -12,60 +12,49 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
 
-from atlasfuse.errors import AtlasfuseError
-from atlasfuse.jobs.batch.task import Task
-from atlasfuse.pipeline.memory import likely_memory
-from atlasfuse.runtime.limits import available_memory
-
-# Each task as it ends, and what to say if it is not done but recorded no error. Closing stops the others.
-Endings = Generator[tuple[Task, str], None, None]
+Task = Callable[[int], Any]  # given its number of threads. It and its result are pickled.
 
 # For a worker to unwind. The exception that a signal raises is lost if it lands in a finaliser.
 _GRACE_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Local:
-    """Worker processes take one task after another. One that dies takes only its own task with it."""
+class Death(NamedTuple):
+    """Of a process, in place of its task's result."""
 
-    threads: int
-    jobs: int | None = None
+    status: int
+    last_words: str
 
-    def run(self, tasks: Sequence[Task]) -> Endings:
-        jobs = min(self.jobs or min(self.threads, _affordable(tasks)), len(tasks))
-        waiting = list(reversed(tasks))
-        workers: list[_Worker] = []
-        ended: queue.SimpleQueue[tuple[_Worker, Task, str]] = queue.SimpleQueue()
-        try:
-            while waiting or workers:
-                while waiting and len(workers) < jobs:
-                    workers.append(_Worker(max(1, self.threads // jobs), ended))
-                    workers[-1].start(waiting.pop())
-                worker, task, cause = ended.get()
-                if waiting and worker.process.returncode is None:
-                    worker.start(waiting.pop())
-                else:
-                    worker.stop()
-                    workers.remove(worker)
-                yield task, cause
-        finally:
-            for worker in workers:
+
+def in_processes(tasks: Sequence[Task], jobs: int, threads: int) -> Generator[tuple[int, Any], None, None]:
+    """The number and result of each task as it ends. Closing stops the others.
+
+    So many processes share the threads, and take one task after another. One that dies loses only its own.
+    """
+    waiting = list(enumerate(tasks))[::-1]
+    workers: list[_Worker] = []
+    ended: queue.SimpleQueue[tuple[_Worker, int, Any]] = queue.SimpleQueue()
+    try:
+        while waiting or workers:
+            while waiting and len(workers) < jobs:
+                workers.append(_Worker(max(1, threads // jobs), ended))
+                workers[-1].start(*waiting.pop())
+            worker, number, result = ended.get()
+            if waiting and worker.process.returncode is None:
+                worker.start(*waiting.pop())
+            else:
                 worker.stop()
-
-
-def _affordable(tasks: Sequence[Task]) -> int:
-    """How many tasks the memory is likely to hold, going by the size of the first target."""
-    for task in tasks:
-        with contextlib.suppress(AtlasfuseError, OSError):  # the task itself will report that
-            return max(1, int(available_memory() / likely_memory(task.paths.open(), task.recipe)))
-    return 1
+                workers.remove(worker)
+            yield number, result
+    finally:
+        for worker in workers:
+            worker.stop()
 
 
 class _Worker:
-    def __init__(self, threads: int, ended: queue.SimpleQueue[tuple[_Worker, Task, str]]) -> None:
+    def __init__(self, threads: int, ended: queue.SimpleQueue[tuple[_Worker, int, Any]]) -> None:
         self.threads, self.ended = threads, ended
         self.messages = tempfile.TemporaryFile()  # noqa: SIM115
         # Set here, for a cluster may pass on no variables. The sums of BLAS depend on its thread count.
@@ -78,25 +67,23 @@ class _Worker:
             env=os.environ | pins | {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(threads)},
         )
 
-    def start(self, task: Task) -> None:
+    def start(self, number: int, task: Task) -> None:
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):
             pickle.dump((task, self.threads), self.process.stdin)
             self.process.stdin.flush()
         self.watcher = threading.Thread(
-            target=lambda: self.ended.put((self, task, self._wait())), daemon=True
+            target=lambda: self.ended.put((self, number, self._wait())), daemon=True
         )
         self.watcher.start()
 
-    def _wait(self) -> str:
+    def _wait(self) -> Any:
         assert self.process.stdout
-        if self.process.stdout.read(1):
-            return "another run changed its outputs meanwhile. Give a target to one batch at a time."
-        if (status := self.process.wait()) == -9:  # SIGKILL, which Windows has no name for
-            return "its process was killed. If memory ran out, allow more or use fewer --jobs."
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            return pickle.load(self.process.stdout)
+        status = self.process.wait()
         self.messages.seek(0)
-        last = b"".join(self.messages.readlines()[-1:]).decode(errors="replace").strip()
-        return f"its process ended with status {status}. {last}".strip()
+        return Death(status, b"".join(self.messages.readlines()[-1:]).decode(errors="replace").strip())
 
     def stop(self) -> None:
         with contextlib.suppress(BrokenPipeError), self.messages, self.process:
@@ -110,11 +97,11 @@ class _Worker:
 
 
 def serve() -> None:
-    """Run the tasks that `batch` sends, answer each with a byte, and stop early if `batch` dies."""
+    """Run the tasks that the parent sends, answer each with its result, and stop early if the parent dies."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to remove partial files
-    # Ctrl-C reaches `batch` too, whose SIGTERM would then break into the unwinding with a lock held.
+    # Ctrl-C reaches the parent too, whose SIGTERM would then break into the unwinding with a lock held.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    answers = os.dup(1)
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints is no answer
     tasks: queue.SimpleQueue[tuple[Task, int]] = queue.SimpleQueue()
 
@@ -132,5 +119,5 @@ def serve() -> None:
     while True:
         with contextlib.suppress(queue.Empty):  # a signal that another thread receives wakes no waiting one
             task, threads = tasks.get(timeout=1)
-            task.run(threads)
-            os.write(answers, b".")
+            answers.write(pickle.dumps(task(threads)))
+            answers.flush()

@@ -9,6 +9,7 @@ import pytest
 from evaluation_files import blocks, cli, rows_of, save
 
 from atlasfuse.evaluate.contest import LABELS_ONLY, WITH_IMAGES, Contest
+from atlasfuse.jobs import spread
 from atlasfuse.jobs.crossval import run as job
 from atlasfuse.jobs.phantom import phantom, phantom_grid
 
@@ -196,3 +197,23 @@ def test_names_carry_settings_and_studies_expand():
 def test_bad_methods_are_refused_before_any_work(arguments, message):
     assert message in crossval("--methods", *arguments.split(), status=2).stderr
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("command", ["crossval", "evaluate"])
+def test_several_processes_give_the_bytes_and_messages_of_one(command, monkeypatch):
+    save(Path("set/labels/s3.nii"), blocks(1, shift=1))
+    save(Path("set/images/s4.nii"), np.zeros_like(blocks(1)))
+    shutil.copytree("set/labels", "truth")
+    save(Path("truth/s2.nii"), np.full(blocks(1).shape, -3, np.int16))
+    words = ("set/labels", "truth", "-o", "out/results.json")
+    words = ("--atlases", "set", "--methods", "mv,lwv", "-o", "out") if command == "crossval" else words
+    started, original = [], spread.in_processes
+    monkeypatch.setattr(spread, "_WORTH_STARTING", 0)
+    monkeypatch.setattr(spread, "in_processes", lambda *given: started.append(given[1]) or original(*given))
+
+    def outcome(threads):
+        shutil.rmtree("out", ignore_errors=True)
+        done = cli(command, *words, "--threads", threads, status=1)
+        return done.output, {file: file.read_bytes() for file in Path("out").rglob("*") if file.is_file()}
+
+    assert outcome(1) == outcome(2) and started == [2]

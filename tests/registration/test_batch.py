@@ -12,10 +12,10 @@ from registration_cases import AWKWARD, dice, rows, statuses, wait_for, write_se
 
 from atlasfuse.core.volume import Volume
 from atlasfuse.io.volumes import open_image, write_volume
-from atlasfuse.jobs.batch import executors
 from atlasfuse.jobs.batch.records import Record
 from atlasfuse.jobs.batch.results import Outcome, write_summary
 from atlasfuse.jobs.batch.task import Task
+from atlasfuse.runtime import processes
 
 
 @pytest.fixture
@@ -193,8 +193,8 @@ def test_the_summary_puts_the_worst_first_and_keeps_text(tmp_path):
 
 
 def test_a_worker_that_ignores_the_signal_is_killed(monkeypatch):
-    monkeypatch.setattr(executors, "_GRACE_SECONDS", 0.2)
-    worker = executors._Worker(1, None)
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 0.2)
+    worker = processes._Worker(1, None)
     worker.process.send_signal(signal.SIGSTOP)
     os.waitpid(worker.process.pid, os.WUNTRACED)
     worker.stop()
@@ -204,10 +204,10 @@ def test_a_worker_that_ignores_the_signal_is_killed(monkeypatch):
 def test_ctrl_c_does_not_break_into_a_worker(cohort):
     """Only `batch` stops it, and once."""
     ended = queue.SimpleQueue()
-    worker = executors._Worker(1, ended)
+    worker = processes._Worker(1, ended)
     idle = Task(None, None, None, None, "", Record(cohort, "nobody"))
     for _ in range(2):
-        worker.start(idle)
+        worker.start(0, idle.run)
         ended.get()
         assert worker.process.poll() is None
         worker.process.send_signal(signal.SIGINT)

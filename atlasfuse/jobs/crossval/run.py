@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from atlasfuse.jobs.evaluate.run import Scoring, measure_cohort, save
 from atlasfuse.jobs.request import Request
 from atlasfuse.jobs.resume import Digests
 from atlasfuse.jobs.save import describe
+from atlasfuse.jobs.spread import Cases, spread
 from atlasfuse.pipeline.prepare import needs
 from atlasfuse.pipeline.run import Job, run
 from atlasfuse.register.settings import Alignment
@@ -27,6 +29,7 @@ from atlasfuse.runtime.workers import Workers
 
 REPORTS = "results.csv", "results.json", "report.html"
 _EXTENSIONS = ".nii.gz", ".seg.nrrd"  # for structures that are known by value, and by name
+_Segmented = tuple[dict[str, Path], list[str]]  # each method's result, and the problems
 
 
 def cross_validate(
@@ -56,7 +59,7 @@ def cross_validate(
         log.info("The images are on one grid, and taken as registered. If they are not, give --register.")
     register = not found.aligned if register is None else register
     alignment = Alignment(output, mirror=mirror) if register else None
-    runner = _Runner(contest.recipes, scoring, alignment, output, workers, force)
+    runner = _Runner(contest.recipes, scoring, alignment, output, force)
     reports = [output / name for name in REPORTS]
     ours = force or (output / "segmentations").is_dir() or "command" in read_json(output / "results.json")
     for path in (path for path in reports if path.exists() and not ours):
@@ -69,9 +72,9 @@ def cross_validate(
     check_outputs([*reports, *labels], files)
 
     pairing = Pairing(list(contest.recipes), problems=list(found.problems))
-    for number, fold in enumerate(found.folds, 1):
-        log.info("%s (%d of %d)", fold.case, number, len(found.folds))
-        results = dict(runner.segment(fold, pairing.problems))
+    segmented = spread(runner.cases(found), partial(runner.reopened, atlases), workers)
+    for (results, problems), fold in zip(segmented, found.folds, strict=True):
+        pairing.problems += problems
         opened = {
             method: open_segmentation(results[method]) for method in contest.recipes if method in results
         }
@@ -106,7 +109,6 @@ class _Runner:
     scoring: Scoring
     alignment: Alignment | None
     output: Path
-    workers: Workers
     force: bool
     digests: Digests = field(default_factory=Digests)
 
@@ -115,7 +117,24 @@ class _Runner:
         folder = self.output / "segmentations" / method.replace(":", ",")
         return [folder / f"{fold.case}{extension}" for extension in _EXTENSIONS]
 
-    def segment(self, fold: Fold, problems: list[str]) -> Iterator[tuple[str, Path]]:
+    def cases(self, found: Folds) -> Cases[_Segmented]:
+        def segment(number: int, fold: Fold, workers: Workers) -> _Segmented:
+            log.info("%s (%d of %d)", fold.case, number, len(found.folds))
+            problems: list[str] = []
+            return dict(self._segment(fold, problems, workers)), problems
+
+        return [
+            (
+                repr([fold.case, *(atlas.name for atlas in fold.inputs.atlases)]),
+                partial(segment, number, fold),
+            )
+            for number, fold in enumerate(found.folds, 1)
+        ]
+
+    def reopened(self, atlases: Path) -> Cases[_Segmented]:
+        return self.cases(open_folds(atlases))
+
+    def _segment(self, fold: Fold, problems: list[str], workers: Workers) -> Iterator[tuple[str, Path]]:
         """Each method's result, which is computed unless an earlier run left it. Failures join `problems`."""
         keys = {method: self._key(fold, recipe) for method, recipe in self.recipes.items()}
         kept = {method: path for method in keys if (path := self._kept(fold, method, keys[method]))}
@@ -125,7 +144,7 @@ class _Runner:
         table, aliases = self.scoring.naming
         inputs = replace(fold.inputs, table=table, aliases=aliases, selection=self.scoring.selection)
         listed = Request(label_table=self.scoring.label_table, aliases=self.scoring.aliases).describe(inputs)
-        job = Job(inputs, self.workers, self.alignment)
+        job = Job(inputs, workers, self.alignment)
         with _noted(problems, fold.case):
             fold.truth.grid.check_on(inputs.reference.grid, fold.truth.name, inputs.reference.name)
             for method in sorted(keys.keys() - kept, key=lambda m: (needs(inputs, self.recipes[m]), m)):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from atlasfuse.jobs.evaluate.inputs import Pairing, Trial, pair_files
 from atlasfuse.jobs.evaluate.messages import grouped, held_warnings
 from atlasfuse.jobs.evaluate.origins import Origins
 from atlasfuse.jobs.evaluate.scoring import Scored, Scoring
+from atlasfuse.jobs.spread import Cases, spread
 from atlasfuse.report.evaluation import evaluation_report, picture
 from atlasfuse.report.findings import cautions, some
 from atlasfuse.report.page import Html
@@ -30,6 +32,9 @@ from atlasfuse.report.pictures import MOST_PICTURES
 from atlasfuse.report.records import COLUMNS, cohort_json, records
 from atlasfuse.report.tables import printable
 from atlasfuse.runtime.workers import Workers
+
+# One case's results, by method and case, and why any are lacking.
+_Measured = tuple[dict[tuple[str, str], tuple[Scored, Origin | None]], list[str]]
 
 
 def evaluate_files(
@@ -49,7 +54,8 @@ def evaluate_files(
         pairing = pair_files(results, truth, target, folders)
     pairing.warnings += warnings
     check_outputs(outputs, [*pairing.files, *scoring.files, *filter(None, [target])])
-    return save(measure_cohort(pairing, scoring, workers), pairing.trials, scoring, outputs, workers)
+    cohort = measure_cohort(pairing, scoring, workers, partial(pair_files, results, truth, target, folders))
+    return save(cohort, pairing.trials, scoring, outputs, workers)
 
 
 def check_complete(cohort: Cohort) -> None:
@@ -60,16 +66,21 @@ def check_complete(cohort: Cohort) -> None:
         raise AtlasfuseError("\n  ".join(["the results are incomplete:", *cohort.problems]))
 
 
-def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Cohort:
-    """Threads take a case each, or share the structures if there is one case."""
+def measure_cohort(
+    pairing: Pairing, scoring: Scoring, workers: Workers, pair_again: Callable[[], Pairing] | None = None
+) -> Cohort:
+    """`pair_again` lets other processes help."""
     sources = ((trial.truth, trial.target, *trial.results.values()) for trial in pairing.trials)
     grids = ([source.grid for source in own if source] for own in sources)
     tolerance = default_tolerance(grids) if scoring.tolerance is None else scoring.tolerance
     scoring = replace(scoring, tolerance=tolerance)
-    inner = workers if len(pairing.trials) == 1 else Workers(1)
-    table, rules, known = scoring.naming[0], scoring.rules, Origins()
+    table, rules, done = scoring.naming[0], scoring.rules, []
+    reopen = pair_again and partial(_reopened, pair_again, scoring)
     with held_warnings() as warnings:
-        done = workers.map(lambda trial: _measure(trial, scoring, known, inner), pairing.trials, "Measuring")
+        for each in spread(_cases(pairing, scoring), reopen, workers):
+            done.append(each)
+            if workers.progress:
+                workers.progress("Measuring", len(done), len(pairing.trials))
     problems = grouped([*pairing.problems, *(problem for _, own in done for problem in own)])
     measured = {pair: scored for found, _ in done for pair, (scored, _) in found.items()}
     if not measured:
@@ -92,10 +103,19 @@ def measure_cohort(pairing: Pairing, scoring: Scoring, workers: Workers) -> Coho
     return replace(cohort, warnings=grouped([*pairing.warnings, *sorted(warnings)]), notes=notes)
 
 
-def _measure(
-    trial: Trial, scoring: Scoring, origins: Origins, workers: Workers
-) -> tuple[dict[tuple[str, str], tuple[Scored, Origin | None]], list[str]]:
-    """One case's results, by method and case, and why any are lacking."""
+def _cases(pairing: Pairing, scoring: Scoring) -> Cases[_Measured]:
+    origins = Origins()
+    return [
+        (repr((trial.case, *trial.results)), partial(_measure, trial, scoring, origins))
+        for trial in pairing.trials
+    ]
+
+
+def _reopened(pair_again: Callable[[], Pairing], scoring: Scoring) -> Cases[_Measured]:
+    return _cases(pair_again(), scoring)
+
+
+def _measure(trial: Trial, scoring: Scoring, origins: Origins, workers: Workers) -> _Measured:
     found, problems, truth = {}, [], None
     for method, source in trial.results.items():
         try:

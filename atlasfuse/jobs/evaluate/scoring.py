@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from atlasfuse.core.layers import present_labels
 from atlasfuse.core.naming import described, placeholder_numbers, structure_key, unify
@@ -49,6 +49,10 @@ class Scoring:
 
     def __post_init__(self) -> None:
         check_settings(self.convention, self.tolerance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the tables that were read, for another process."""
+        return {name: value for name, value in vars(self).items() if name != "_rule_for"}
 
     @cached_property
     def naming(self) -> tuple[Mapping[int, Structure], Mapping[str, str]]:
