@@ -143,6 +143,6 @@ def test_a_step_is_adams():
     forces, state = random.normal(size=(3, 32)).astype(np.float32), random.random((4, 32), np.float32)
     scaled, update = forces * [[1], [2], [3]], np.empty_like(forces)
     mean, squared = 0.6 * state[:3] + 0.4 * scaled, 0.9 * state[3] + 0.1 * (scaled**2).sum(0)
-    _advance(forces, (1, 2, 3), (4, 5, 6), 0.6, 0.1, 0.5, state, update)
+    _advance(forces, (1, 2, 3), (4, 5, 6), 0.6, 0.1, 0.5, state, update, 0, 32)
     np.testing.assert_allclose(state, [*mean, squared], atol=1e-5)
     np.testing.assert_allclose(update, mean / np.sqrt(squared + 0.5) * [[4], [5], [6]], atol=1e-5)
