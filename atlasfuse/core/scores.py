@@ -105,7 +105,7 @@ class LabelScores:
 
     def code_map(self) -> Array:
         """(Z, Y, X) the winning codes."""
-        labels, winners = np.empty_like(self.base), self.winners
+        labels, winners = np.empty(self.base.shape, CODE), self.winners
 
         def fill(first: int, stop: int) -> None:
             own = slice(*np.searchsorted(self.voxels, np.multiply([first, stop], labels[0].size)))

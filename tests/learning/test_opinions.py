@@ -3,6 +3,7 @@
 import nibabel
 import numpy as np
 import pytest
+from cases import cut_small
 from hypothesis import given
 from hypothesis import strategies as st
 from library_cases import GRID, dice, subject
@@ -38,6 +39,20 @@ def test_the_mix_follows_its_equation(seed):
     assert np.allclose(
         [mixed.probability(c) for c in range(3)], (1 - share) * own + share * theirs, atol=1e-4
     )
+
+
+def test_a_mix_in_many_pieces_is_that_of_the_whole(monkeypatch):
+    dense = np.random.default_rng(0).dirichlet(np.full(4, 0.2), (2, 7, 9, 8))
+    own, theirs = np.moveaxis(dense * (dense > 0.2), -1, 1)
+
+    def outcome():
+        ballot = Ballot(sparse(own), sparse(theirs), 4)
+        mixed = ballot.mixed(np.array([0, 0.2, 0.5, 0.9]))
+        return np.append([mixed.probability(code) for code in range(4)], ballot.agreement)
+
+    whole = outcome()
+    cut_small(monkeypatch)
+    np.testing.assert_array_equal(outcome(), whole)
 
 
 def test_the_atlases_rule_out_a_far_piece_however_large():

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cases import cut_small
 from network_cases import organs, random_model, tiny_plan
 from scipy import ndimage, special
 
@@ -44,7 +45,8 @@ def test_shares_are_those_of_the_votes_seen_through_the_transform(classes):
 
 
 @pytest.mark.parametrize("codes", [[0, 1, 2], [0, 2]], ids=["all", "some"])
-def test_a_joined_prior_is_the_mean_of_the_two(codes):
+def test_a_joined_prior_is_the_mean_of_the_two(codes, monkeypatch):
+    cut_small(monkeypatch)
     random, box = np.random.default_rng(0), np.s_[2:8, 4:30, 6:20]
     ballots = random.integers(3, size=(5, *SCAN.grid.shape))
     theirs = np.moveaxis(random.dirichlet(np.ones(len(codes)), POINTS[0][box].shape), -1, 0)
