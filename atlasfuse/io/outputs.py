@@ -13,6 +13,7 @@ from typing import Any
 
 from atlasfuse.errors import AtlasfuseError
 from atlasfuse.io.paths import VOLUME_EXTENSIONS, extension
+from atlasfuse.runtime.workers import Workers
 
 CONTENTS = ".atlasfuse-contents.json"  # what we put in a folder, and so may delete when we replace it
 _LITTER = (".ds_store", "._", "thumbs.db", "desktop.ini", ".partial-")
@@ -175,7 +176,11 @@ def atomic_folder(path: Path, given_up: Collection[str] = ()) -> Iterator[Path]:
             shutil.copymode(real, temporary)
         yield temporary
         if not (temporary / CONTENTS).exists():
-            digests = {name: file_digest(temporary / name) for name in _contents(temporary)}
+            digests = dict(
+                Workers.current().map(
+                    lambda name: (name, file_digest(temporary / name)), _contents(temporary)
+                )
+            )
             contents = {"format_version": 1, "files": list(digests), "sha256": digests}
             write_text(temporary / CONTENTS, json.dumps(contents) + "\n")
         check_folder(path, given_up)
